@@ -29,7 +29,7 @@ class Gpu {
     check(cuDevicePrimaryCtxRetain(&context, 0));
     check(cuCtxPushCurrent(context));
     check(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
-    check(cuModuleLoadData(&module, kernels_ptx));
+    check(cuModuleLoadData(&module, frame_kernels_ptx));
     check(cuModuleGetFunction(&fill_, module, "fill_frame"));
     check(cuModuleGetFunction(&check_, module, "check_frame"));
     check(cuMemAlloc(&wrong_, sizeof(unsigned)));

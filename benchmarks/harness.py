@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -120,11 +120,20 @@ def _run_side(result: Connection, side: Callable[..., Any], *arguments: Any) -> 
 
 def two_processes(side: Callable[..., Any], *arguments: Any) -> Any:
     """Runs `side(is_first, *arguments)` in two fresh processes, and gives the first's result."""
+    return _run_all(side, [True, False], arguments)
+
+
+def processes(count: int, side: Callable[..., Any], *arguments: Any) -> Any:
+    """The same for `side(number, *arguments)`."""
+    return _run_all(side, range(count), arguments)
+
+
+def _run_all(side: Callable[..., Any], roles: Sequence[int], arguments: Sequence[Any]) -> Any:
     context = multiprocessing.get_context("spawn")
-    pipes = [context.Pipe(duplex=False) for _ in range(2)]
+    pipes = [context.Pipe(duplex=False) for _ in roles]
     processes = [
-        context.Process(target=_run_side, args=(pipes[i][1], side, i == 0, *arguments))
-        for i in range(2)
+        context.Process(target=_run_side, args=(pipes[i][1], side, role, *arguments))
+        for i, role in enumerate(roles)
     ]
     try:
         for process, (_, theirs) in zip(processes, pipes, strict=True):

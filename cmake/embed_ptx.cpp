@@ -50,7 +50,7 @@ std::string compile(const Nvrtc& nvrtc, const std::filesystem::path& path) {
   void* program = nullptr;
   nvrtc.call("nvrtcCreateProgram", &program, source.str().c_str(), path.filename().c_str(), 0,
              nullptr, nullptr);
-  const std::string include = "-I" + path.parent_path().string();
+  const std::string include = "-I" + path.parent_path().parent_path().string();
   const std::array options{major < 13 ? "-arch=compute_52" : "-arch=compute_75", "-std=c++17",
                            include.c_str()};
   if (nvrtc.call("nvrtcCompileProgram", program, int{options.size()}, options.data()) != 0) {
@@ -66,7 +66,8 @@ int main(int argc, char** argv) {
     if (argc != 4) throw std::runtime_error("usage: embed_ptx NVRTC_LIBRARY KERNELS.cu OUTPUT.hpp");
     const std::string ptx = compile(Nvrtc(argv[1]), argv[2]);
     std::ofstream out(argv[3]);
-    out << "#pragma once\ninline constexpr const char* kernels_ptx = R\"ptx(" << ptx << ")ptx\";\n";
+    out << "#pragma once\ninline constexpr const char* "
+        << std::filesystem::path(argv[3]).stem().string() << " = R\"ptx(" << ptx << ")ptx\";\n";
     return out.flush() ? 0 : 1;
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

@@ -41,7 +41,7 @@ def backend(request):
 def rig(request, backend):
     rig = make_rig(backend)
     marks = {mark.name for mark in request.node.iter_markers()}
-    if not rig.is_gpu and marks & {"gpu", "two_gpus"}:
+    if not rig.is_gpu and marks & {"gpu", "two_gpus", "stream_flags"}:
         pytest.skip("the host has no streams or GPUs")
     if "two_gpus" in marks and rig.driver.device_count() < 2:
         pytest.skip("this machine has one GPU")
@@ -54,10 +54,22 @@ def rig(request, backend):
 
 
 @pytest.fixture
-def directory(tmp_path_factory):
-    path = tmp_path_factory.mktemp("store")
-    yield path
-    cli(path, "stop", "--force", status=None)
+def directories(tmp_path_factory):
+    """A function that makes some, whose daemons end with the test."""
+    made = []
+
+    def make(count):
+        made.extend(tmp_path_factory.mktemp("store") for _ in range(count))
+        return made[-count:]
+
+    yield make
+    for path in made:
+        cli(path, "stop", "--force", status=None)
+
+
+@pytest.fixture
+def directory(directories):
+    return directories(1)[0]
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@
 #include "tensorshm/channel.hpp"
 #include "tensorshm/checkpoint.hpp"
 #include "tensorshm/follower.hpp"
+#include "tensorshm/group.hpp"
 #include "tensorshm/ipc.hpp"
 #include "tensorshm/pool.hpp"
 #include "tensorshm/store.hpp"

@@ -25,6 +25,8 @@ void bind_ipc(nb::module_& module);
 void bind_parcel(nb::module_& module);
 void bind_sender(nb::module_& module);
 void bind_receiver(nb::module_& module);
+void bind_group(nb::module_& module);
+void bind_replica(nb::module_& module);
 
 /// Borrows the UTF-8 of a str. Throws InvalidArgument, saying `what` it should have been.
 std::string_view text(nb::handle value, const char* what);
@@ -58,6 +60,7 @@ DType parse_buffer_format(std::string_view format, std::size_t item_bytes);
 struct Source {
   TensorView view;
   nb::object owner;
+  bool read_only = false;
 };
 
 /// The key, shape, dtype and strides of a spec.

@@ -93,4 +93,6 @@ NB_MODULE(_core, module) {
   bind_parcel(module);
   bind_sender(module);
   bind_receiver(module);
+  bind_group(module);
+  bind_replica(module);
 }

@@ -25,7 +25,8 @@ Source borrow_capsule(const nb::object& capsule) {
   if (managed->version.major != DLPACK_MAJOR_VERSION) {
     fail<Unsupported>("DLPack version {} is not supported", managed->version.major);
   }
-  return {from_dlpack(managed->dl_tensor), capsule};
+  return {from_dlpack(managed->dl_tensor), capsule,
+          (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0};
 }
 
 Dims in_elements(Dims stride_bytes, DType dtype) {
@@ -47,11 +48,12 @@ Source borrow_buffer(nb::handle exporter) {
   const DType dtype = parse_buffer_format(buffer.format, static_cast<std::size_t>(buffer.itemsize));
   return {{buffer.buf, Dims(buffer.shape, buffer.shape + buffer.ndim), dtype, Device::cpu(),
            in_elements(Dims(buffer.strides, buffer.strides + buffer.ndim), dtype)},
-          memory};
+          memory,
+          buffer.readonly != 0};
 }
 
 Source borrow_pointer(std::uintptr_t address, Dims shape, std::string_view dtype_name,
-                      Dims stride_bytes, bool maybe_gpu, nb::object owner) {
+                      Dims stride_bytes, bool maybe_gpu, nb::object owner, bool read_only) {
   const auto* data = reinterpret_cast<const void*>(address);
   const DType dtype = parse_dtype(dtype_name);
   Device device = Device::cpu();
@@ -60,15 +62,18 @@ Source borrow_pointer(std::uintptr_t address, Dims shape, std::string_view dtype
                              : backend_or_default(Device::cuda()).device();
   }
   return {{data, std::move(shape), dtype, device, in_elements(std::move(stride_bytes), dtype)},
-          std::move(owner)};
+          std::move(owner),
+          read_only};
 }
 
 }  // namespace
 
 void bind_sources(nb::module_& module) {
-  nb::class_<Source>(module, "Source").def_prop_ro("device", [](const Source& self) {
-    return to_string(self.view.device);
-  });
+  nb::class_<Source>(module, "Source")
+      .def_ro("read_only", &Source::read_only)
+      .def_prop_ro("shape", [](const Source& self) { return to_tuple(self.view.shape); })
+      .def_prop_ro("dtype", [](const Source& self) { return to_string(self.view.dtype); })
+      .def_prop_ro("device", [](const Source& self) { return to_string(self.view.device); });
   module.def("borrow_capsule", borrow_capsule);
   module.def("borrow_buffer", borrow_buffer);
   module.def("borrow_pointer", borrow_pointer);

@@ -21,6 +21,7 @@ from ._errors import (
     Unsupported,
 )
 from ._follower import Follower
+from ._group import Group
 from ._message import Message, Reservation
 from ._pool import Pool, PoolStats, default_pool
 from ._receiver import Receiver
@@ -37,6 +38,7 @@ __all__ = [
     "Error",
     "Follower",
     "FormatError",
+    "Group",
     "Holder",
     "InvalidArgument",
     "Message",
@@ -62,6 +64,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # On first use, so that importing tensorshm imports no framework.
-    if name == "torch":
+    if name in ("torch", "distributed"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -138,6 +139,23 @@ def framework_named(name: FrameworkName) -> Framework:
     if not isinstance(name, str) or name not in _MAKERS:
         raise InvalidArgument(f"unknown framework {name!r}; use None or one of {list(_MAKERS)}")
     return _import_framework(name)
+
+
+def framework_of(tensor: Any) -> Framework:
+    """That of its class, or of a class that it derives from."""
+    for kind in type(tensor).__mro__:
+        package = kind.__module__.partition(".")[0].replace("jaxlib", "jax")
+        if package in _MAKERS:
+            return _import_framework(package)
+    return _NONE
+
+
+def streams_in_use(gpu: int) -> tuple[int, Any]:
+    """With no tensor to go by: a loaded framework's current stream, and what keeps it alive."""
+    loaded = map(_import_framework, filter(sys.modules.__contains__, ("torch", "cupy", "paddle")))
+    streams = [found for it in loaded if (found := it.current_stream(gpu)) is not None]
+    # A side stream before a default one.
+    return max(map(stream_and_owner, streams), key=lambda pair: pair[0], default=(0, None))
 
 
 @functools.cache

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NoReturn
 
 from . import _core
-from ._arguments import Spec, device_name, package_of, spec_fields, stream_and_owner, whole_number
+from ._arguments import Spec, device_name, package_of, spec_fields, whole_number
 from ._errors import InvalidArgument
-from ._frameworks import Framework, FrameworkName, framework_named
+from ._frameworks import Framework, FrameworkName, framework_named, streams_in_use
 from ._message import Reservation
 from ._sources import BARE_KEY, Borrowed
 
@@ -18,7 +17,6 @@ _StreamFinder = Callable[["Sender"], tuple[int, Any]]
 
 _HOST = -1
 _MOST_PLANS = 256
-_WITH_STREAMS: tuple[FrameworkName, ...] = ("torch", "cupy", "paddle")
 
 
 class Sender(_core.Sender):
@@ -101,10 +99,7 @@ class Sender(_core.Sender):
         gpu = self._gpu
         if gpu is None or gpu == _HOST:
             gpu = int(_core.resolve_device(None)[0].partition(":")[2])
-        loaded = (framework_named(name) for name in _WITH_STREAMS if name in sys.modules)
-        streams = [found for it in loaded if (found := it.current_stream(gpu)) is not None]
-        # A side stream before a default one.
-        return max(map(stream_and_owner, streams), key=lambda pair: pair[0], default=(0, None))
+        return streams_in_use(gpu)
 
     def _prepare(
         self, given: tuple[Mapping[str, Spec], FrameworkName]

@@ -50,7 +50,7 @@ class Borrowed:
         if torch is not None and isinstance(value, torch.Tensor):
             return self._borrow_torch(torch, value)
         if numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic)):
-            return _borrow_numpy(numpy, value)
+            return _borrow_numpy(numpy, value, self._in_place)
         if hasattr(value, "__dlpack__"):
             return self._borrow_dlpack(value)
         if hasattr(value, "__cuda_array_interface__"):
@@ -143,18 +143,20 @@ def _numpy_dtype_name(dtype: Any) -> str:
 
 
 # Not through __dlpack__, which refuses the types of ml_dtypes.
-def _borrow_numpy(numpy: Any, array: Any) -> _core.Source:
+def _borrow_numpy(numpy: Any, array: Any, in_place: bool) -> _core.Source:
     if hasattr(array, "filled") and hasattr(array, "mask"):
         raise InvalidArgument("a masked array would lose its mask; pass filled(), or both parts")
-    array = numpy.asarray(array)
+    read_only, array = not array.flags.writeable, numpy.asarray(array)
     dtype = array.dtype
     if dtype.kind in "OSUTMm" or dtype.names:
         raise InvalidArgument(f"an array of {dtype} is not numeric; convert it with astype()")
     if not dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
+        if in_place:
+            raise Unsupported("its byte order or strides take a copy to resolve; use astype()")
         array = array.astype(dtype.newbyteorder("="))
     address = array.__array_interface__["data"][0]
     name = _numpy_dtype_name(array.dtype)
-    return _core.borrow_pointer(address, array.shape, name, array.strides, False, array)
+    return _core.borrow_pointer(address, array.shape, name, array.strides, False, array, read_only)
 
 
 def _borrow_cuda_array(value: Any, ordered: bool) -> _core.Source:
@@ -164,8 +166,9 @@ def _borrow_cuda_array(value: Any, ordered: bool) -> _core.Source:
         raise Unsupported(f"a masked or {interface['typestr']} array is not supported; convert it")
     dtype = _ARRAY_KINDS[kind] + ("" if kind == "b" else str(8 * int(size)))
     strides = interface.get("strides") or ()
+    address, read_only = interface["data"]
     source = _core.borrow_pointer(
-        interface["data"][0], interface["shape"], dtype, strides, True, value
+        address, interface["shape"], dtype, strides, True, value, bool(read_only)
     )
     if ordered and interface.get("stream") and source.device != "cpu":
         _core.wait_for_stream(source.device, interface["stream"])

@@ -23,6 +23,7 @@ from ._entry import Draft, Entry
 from ._errors import InvalidArgument
 from ._follower import Follower
 from ._frameworks import FrameworkName, framework_named
+from ._group import Group
 from ._receiver import Receiver
 from ._sender import Mode, Sender
 from ._sources import Borrowed
@@ -217,6 +218,12 @@ class Store:
         With `keep_last`, it sees only each sender's newest messages, and holds none of them up.
         """
         return Receiver(self._native, name, framework, keep_last, senders)
+
+    def group(
+        self, name: str, *, rank: int, size: int, device: Any = None, timeout: float | None = 60
+    ) -> Group:
+        """Joins a group, and waits for its other ranks. `timeout` holds for each collective too."""
+        return Group(self._native, name, rank, size, device, timeout)
 
     def list(self, prefix: str = "") -> builtins.list[EntryInfo]:
         """The entries whose names start with `prefix`, sorted by name."""

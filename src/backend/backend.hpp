@@ -4,7 +4,8 @@
 #include <cstdint>
 #include <span>
 
-#include "backend/strided.hpp"
+#include "backend/signal.hpp"
+#include "backend/transfer.hpp"
 #include "core/layout.hpp"
 #include "os/fd.hpp"
 #include "tensorshm/store.hpp"
@@ -70,6 +71,9 @@ class Backend {
   /// Lets copies run between this device and `range` of the host at full speed, for good.
   virtual void pin(Range range) = 0;
 
+  /// Whether map() takes segments of `peer`, another device of this kind.
+  virtual bool can_reach(Backend& peer) = 0;
+
   // Raw handles, a second and weaker kind of segment: the memory ends with its exporter.
 
   /// Throws Unsupported, naming the allocator, if the memory has no such handle.
@@ -89,6 +93,9 @@ class Backend {
                             std::uint64_t bytes) = 0;
   /// Within this device. `to` is aligned to 16 bytes.
   virtual void copy_strided(StreamRef stream, void* to, const StridedSource& from) = 0;
+  /// The two kernels of groups.
+  virtual void signal(StreamRef stream, const Signal& signal) = 0;
+  virtual void transfer(StreamRef stream, const Transfer& job) = 0;
 
   // Ordering.
 
@@ -114,6 +121,12 @@ class Backend {
   virtual void detach_flags(Range pages) noexcept = 0;
   /// After all earlier work on `stream`, whose writes are visible to whoever sees the flag.
   virtual void set_flag(StreamRef stream, std::uint32_t* flag, std::uint32_t value) = 0;
+  /// The address at which this device's work reaches attached memory.
+  virtual void* flags_on_device(void* flags) = 0;
+  virtual bool has_stream_flags() = 0;
+  /// Where it has: makes later work on `stream` wait until the flag, at such an address, is not
+  /// zero. Many driver calls block while a stream waits, so only groups do it, with a watchdog.
+  virtual void await_flag(StreamRef stream, std::uint32_t* flag) = 0;
 
   /// Waits for all of the device's work. This breaks a graph capture in any thread.
   virtual void synchronize() = 0;

@@ -10,7 +10,7 @@
 namespace tensorshm {
 
 /// Throws Unsupported without a driver, and InvalidArgument for a device that is not there.
-Backend& backend_for(Device device);
+TENSORSHM_API Backend& backend_for(Device device);
 
 /// With no device given: the calling thread's current GPU if there is one, else the host.
 TENSORSHM_API Backend& backend_or_default(std::optional<Device> device);

@@ -1,6 +1,6 @@
 // Compiled when the library is built, and embedded in it as PTX.
 
-#include "strided.hpp"
+#include "backend/strided.hpp"
 
 namespace tensorshm {
 

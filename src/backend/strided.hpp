@@ -1,12 +1,6 @@
 #pragma once
 
-// The kernel compiler reads this file too, and has no standard headers.
-
-#ifdef __CUDACC__
-#define TENSORSHM_SHARED __device__ inline
-#else
-#define TENSORSHM_SHARED inline
-#endif
+#include "backend/portable.hpp"
 
 namespace tensorshm {
 

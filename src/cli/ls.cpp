@@ -2,8 +2,10 @@
 
 #include "cli/channel_table.hpp"
 #include "cli/commands.hpp"
+#include "cli/group_table.hpp"
 #include "cli/output.hpp"
 #include "core/text.hpp"
+#include "group/seat.hpp"
 #include "store/listing.hpp"
 
 namespace tensorshm::cli {
@@ -41,9 +43,11 @@ Row version_as_row(const ListedVersion& listed) {
 int run_ls(const Arguments& arguments) {
   std::vector<ListedVersion> versions;
   std::vector<ListedChannel> channels;
+  std::vector<protocol::GroupReport> groups;
   try {
     const Store store = connect_to_running(arguments);
     channels = measure_channels(store, arguments.name);
+    groups = group::list_groups(store, arguments.name);
     versions = list_versions(store, arguments.name);
   } catch (const NotFound&) {
     // With no daemon there are no entries.
@@ -52,14 +56,19 @@ int run_ls(const Arguments& arguments) {
     Json document = Json::array();
     for (const ListedVersion& listed : versions) document.push_back(version_as_json(listed));
     for (const ListedChannel& listed : channels) document.push_back(channel_as_json(listed));
+    for (const auto& report : groups) document.push_back(group_as_json(report));
     print_json(document);
     return 0;
   }
   std::vector<Row> rows{{"NAME", "VERSION", "TENSORS", "SIZE", "DEVICE", "HOLDERS"}};
   for (const ListedVersion& listed : versions) rows.push_back(version_as_row(listed));
-  if (!versions.empty() || channels.empty()) print_table(rows);
-  if (!versions.empty() && !channels.empty()) fmt::print("\n");
-  if (!channels.empty()) print_table(channels_as_rows(channels));
+  std::vector tables{rows, channels_as_rows(channels), groups_as_rows(groups)};
+  std::erase_if(tables, [](const auto& table) { return table.size() == 1; });
+  if (tables.empty()) print_table(rows);
+  for (const std::vector<Row>& table : tables) {
+    if (&table != tables.data()) fmt::print("\n");
+    print_table(table);
+  }
   return 0;
 }
 

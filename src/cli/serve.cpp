@@ -17,7 +17,7 @@ namespace tensorshm::cli {
 namespace {
 
 gid_t find_group(const std::string& name) {
-  if (const group* found = ::getgrnam(name.c_str())) return found->gr_gid;
+  if (const ::group* found = ::getgrnam(name.c_str())) return found->gr_gid;
   gid_t number = 0;
   const auto parsed = std::from_chars(name.data(), name.data() + name.size(), number);
   if (parsed.ec != std::errc{} || parsed.ptr != name.data() + name.size()) {

@@ -26,6 +26,7 @@ int run_status(const Arguments& arguments) {
                 {"entries", status.entries},
                 {"nbytes", status.nbytes},
                 {"channels", status.channels},
+                {"groups", status.groups},
                 {"connections", status.clients},
                 {"uptime_seconds", status.uptime_seconds}});
     return 0;
@@ -36,6 +37,7 @@ int run_status(const Arguments& arguments) {
                               fmt::join(status.pids, " and "), status.release)},
        {"entries", fmt::format("{} ({})", status.entries, format_bytes(status.nbytes))},
        {"channels", std::to_string(status.channels)},
+       {"groups", std::to_string(status.groups)},
        {"connections", std::to_string(status.clients)}});
   return 0;
 }

@@ -1,6 +1,7 @@
 #include "core/limits.hpp"
 
 #include "core/fail.hpp"
+#include "core/post.hpp"
 #include "core/text.hpp"
 
 namespace tensorshm {
@@ -22,6 +23,15 @@ void check_key(std::string_view key) {
                           max_key_bytes);
   }
   if (!is_utf8(key)) fail<InvalidArgument>("the key {} is not UTF-8", quote(key));
+}
+
+void check_rank(int rank, int size) {
+  if (size < 1 || size > Post::max_ranks) {
+    fail<InvalidArgument>("a group's size must be from 1 to {}, not {}", Post::max_ranks, size);
+  }
+  if (rank < 0 || rank >= size) {
+    fail<InvalidArgument>("in a group of {}, a rank is from 0 to {}, not {}", size, size - 1, rank);
+  }
 }
 
 void check_tensor_count(std::size_t count) {

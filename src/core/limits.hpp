@@ -20,6 +20,7 @@ inline constexpr std::uint64_t max_memory_bytes = std::uint64_t{1} << 60;
 // Each throws InvalidArgument.
 void check_name(std::string_view name);
 void check_key(std::string_view key);
+void check_rank(int rank, int size);
 void check_tensor_count(std::size_t count);
 void check_metadata(const Metadata& metadata, std::size_t limit_bytes = max_metadata_bytes);
 

@@ -11,6 +11,7 @@ namespace tensorshm::daemon {
 namespace {
 
 using protocol::decode_body;
+using protocol::NameKind;
 
 os::Fd take_last(std::vector<os::Fd>& fds) {
   if (fds.empty()) fail<FormatError>("a message lacks a descriptor");
@@ -43,7 +44,8 @@ Service::Service(Events& events, Ledger& ledger, KeeperLink& keeper)
       catalog_(ledger),
       holdings_(ledger),
       closer_(events),
-      channels_(events, ledger, closer_) {
+      channels_(events, ledger, closer_),
+      groups_(events, ledger) {
   ledger.for_each<Id>(owner_prefix, [this](const auto& /*key*/, const Id& owner, const auto& fds) {
     watch_owner(owner, fds.at(0));
   });
@@ -101,8 +103,11 @@ void Service::handle(SessionId id, Session& session, Session::Request request) {
       const auto page = holdings_.list(decode_body<protocol::List>(packet), manifests);
       return session.reply(page, manifests);
     }
-    case Type::join:
-      return join(session, decode_body<protocol::Join>(packet), std::move(request.fds));
+    case Type::join: {
+      const auto join = decode_body<protocol::Join>(packet);
+      check_kind(join.name, NameKind::channel);
+      return channels_.join(session, join, take_last(request.fds));
+    }
     case Type::add_ring:
       return channels_.add_ring(session, decode_body<protocol::AddRing>(packet),
                                 std::move(request.fds));
@@ -110,6 +115,17 @@ void Service::handle(SessionId id, Session& session, Session::Request request) {
       return channels_.next_ring(session, decode_body<protocol::NextRing>(packet));
     case Type::next_channel:
       return session.reply(channels_.next_channel(decode_body<protocol::NextChannel>(packet)));
+    case Type::join_group: {
+      const auto join = decode_body<protocol::JoinGroup>(packet);
+      check_kind(join.name, NameKind::group);
+      return groups_.join(session, join, take_last(request.fds));
+    }
+    case Type::offer:
+      return groups_.offer(session, decode_body<protocol::Offer>(packet), std::move(request.fds));
+    case Type::collect:
+      return groups_.collect(session, decode_body<protocol::Collect>(packet));
+    case Type::next_group:
+      return session.reply(groups_.next_group(decode_body<protocol::NextGroup>(packet)));
     case Type::status:
       return session.reply(status());
     case Type::restart:
@@ -123,26 +139,22 @@ void Service::handle(SessionId id, Session& session, Session::Request request) {
 
 protocol::Current Service::stat(const std::string& name) {
   protocol::Current current = catalog_.current(name);
-  if (channels_.contains(name)) current.kind = protocol::NameKind::channel;
+  if (channels_.contains(name)) current.kind = NameKind::channel;
+  if (groups_.contains(name)) current.kind = NameKind::group;
   return current;
 }
 
-void Service::refuse_if_channel(const std::string& name) {
-  if (!channels_.contains(name)) return;
-  fail<Conflict>("{} is a channel, not an entry; use a sender or a receiver, or another name",
-                 quote(name));
-}
-
-void Service::join(Session& session, const protocol::Join& join, std::vector<os::Fd> fds) {
-  if (catalog_.current(join.name).version != 0) {
-    fail<Conflict>("{} is an entry, not a channel; remove it, or use another name",
-                   quote(join.name));
-  }
-  channels_.join(session, join, take_last(fds));
+void Service::check_kind(const std::string& name, NameKind wanted) {
+  const NameKind kind = stat(name).kind;
+  if (kind == NameKind::absent || kind == wanted) return;
+  constexpr std::array kinds{"nothing", "an entry", "a channel", "a group"};
+  fail<Conflict>("{} is {}, not {}; remove it, or use another name", quote(name),
+                 kinds.at(static_cast<std::size_t>(kind)),
+                 kinds.at(static_cast<std::size_t>(wanted)));
 }
 
 bool Service::has_news(const protocol::Get& get) {
-  refuse_if_channel(get.name);
+  check_kind(get.name, NameKind::entry);
   const protocol::Current current = catalog_.current(get.name);
   return current.version != 0 && current.id != get.known;
 }
@@ -162,7 +174,7 @@ void Service::publish(SessionId id, const protocol::Publish& publish, std::vecto
   std::optional<Holdings::Held> held;
   if (!catalog_.has_applied(publish.request)) {
     keeper_.require();
-    refuse_if_channel(publish.name);
+    check_kind(publish.name, NameKind::entry);
     if (const protocol::Current now = catalog_.current(publish.name);
         publish.if_opens && now.version != 0 &&
         holdings_.opens(VersionKey::of(publish.name, now)) != publish.if_opens) {
@@ -185,10 +197,12 @@ void Service::publish(SessionId id, const protocol::Publish& publish, std::vecto
 
 void Service::remove(SessionId id, const protocol::Remove& remove) {
   if (!catalog_.has_applied(remove.request)) {
-    if (remove.if_version) refuse_if_channel(remove.name);
-    if (channels_.contains(remove.name))
-      catalog_.note_removal(remove.request, protocol::NameKind::channel);
+    if (remove.if_version) check_kind(remove.name, NameKind::entry);
+    if (const NameKind kind = stat(remove.name).kind; kind > NameKind::entry) {
+      catalog_.note_removal(remove.request, kind);
+    }
     channels_.remove(remove.name);
+    groups_.remove(remove.name);
   }
   answer(id, catalog_.apply(remove), {}, true);
   wake(remove.name);
@@ -218,7 +232,8 @@ protocol::Status::Reply Service::status() {
                                 .entries = catalog_.entries().size(),
                                 .channels = channels_.size(),
                                 .clients = sessions_.size() - 1,
-                                .uptime_seconds = static_cast<std::uint64_t>(uptime.count())};
+                                .uptime_seconds = static_cast<std::uint64_t>(uptime.count()),
+                                .groups = groups_.size()};
   if (const auto keeper = keeper_.pid()) reply.pids.push_back(*keeper);
   for (const auto& [name, record] : catalog_.entries()) reply.nbytes += record.nbytes;
   return reply;
@@ -244,6 +259,7 @@ void Service::stop(Session& session, const protocol::Stop& stop) {
   };
   refuse_for(catalog_.entries().size(), "entry", "entries");
   refuse_for(channels_.size(), "channel", "channels");
+  refuse_for(groups_.size(), "group", "groups");
   stop_requested_ = true;
   session.reply(protocol::Nothing{});
 }

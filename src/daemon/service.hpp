@@ -8,6 +8,7 @@
 #include "daemon/catalog.hpp"
 #include "daemon/channels.hpp"
 #include "daemon/closer.hpp"
+#include "daemon/groups.hpp"
 #include "daemon/holdings.hpp"
 #include "daemon/keeper_link.hpp"
 #include "daemon/session.hpp"
@@ -26,7 +27,8 @@ class Service {
 
   bool has_clients() const { return !sessions_.empty(); }
   bool idle() const {
-    return sessions_.empty() && catalog_.entries().empty() && channels_.size() == 0;
+    return sessions_.empty() && catalog_.entries().empty() && channels_.size() == 0 &&
+           groups_.size() == 0;
   }
   bool stop_requested() const { return stop_requested_; }
 
@@ -51,13 +53,13 @@ class Service {
   void publish(SessionId id, const protocol::Publish& publish, std::vector<os::Fd> fds);
   void remove(SessionId id, const protocol::Remove& remove);
   void claim(SessionId id, const protocol::Claim& claim, std::vector<os::Fd> fds);
-  void join(Session& session, const protocol::Join& join, std::vector<os::Fd> fds);
   protocol::Current stat(const std::string& name);
   protocol::Status::Reply status();
   void restart(Session& session, const protocol::Restart& restart, const os::Fd& program);
   void stop(Session& session, const protocol::Stop& stop);
 
-  void refuse_if_channel(const std::string& name);
+  /// Throws Conflict if the name stands for another kind of thing.
+  void check_kind(const std::string& name, protocol::NameKind wanted);
   void commit_and_free(const std::vector<VersionKey>& retired, std::function<void()> done);
   void answer(SessionId id, const Catalog::Outcome& outcome, std::vector<SharedFd> fds,
               bool once_freed);
@@ -74,6 +76,7 @@ class Service {
   Holdings holdings_;
   Closer closer_;
   Channels channels_;
+  Groups groups_;
   std::map<SessionId, Session> sessions_;
   std::map<SessionId, Parked> parked_;
   std::map<Id, Events::Watch> lifelines_;

@@ -27,9 +27,9 @@ struct Chunk {
 };
 
 /// Hands out the chunks of one transfer to its threads.
-class Transfer {
+class Pipeline {
  public:
-  explicit Transfer(std::span<const Extent> extents) : extents_(extents) {
+  explicit Pipeline(std::span<const Extent> extents) : extents_(extents) {
     for (std::size_t i = 0; i < extents.size(); ++i) {
       const std::uint64_t end = extents[i].offset + extents[i].bytes;
       for (std::uint64_t at = extents[i].offset; at < end; at = chunks_.back().end) {
@@ -125,52 +125,52 @@ void populate(Backend::Range range) {
 
 void upload(Backend& target, std::byte* base, std::span<const Extent> extents, const ReadPart& read,
             const Progress& progress) {
-  Transfer transfer(extents);
+  Pipeline pipeline(extents);
   const auto in_place = [&] {
-    while (const Chunk* chunk = transfer.take()) {
+    while (const Chunk* chunk = pipeline.take()) {
       populate({base + chunk->begin, base + chunk->end});
-      transfer.read_chunk(*chunk, base + chunk->begin, read);
+      pipeline.read_chunk(*chunk, base + chunk->begin, read);
     }
   };
   const auto staged = [&] {
     const Lane::Borrowed lane = Lane::borrow(target);
-    for (std::size_t turn = 0; const Chunk* chunk = transfer.take(); ++turn) {
+    for (std::size_t turn = 0; const Chunk* chunk = pipeline.take(); ++turn) {
       lane->event(turn).wait();
       std::byte* buffer = lane->buffer(turn).data();
-      transfer.read_chunk(*chunk, buffer, read);
+      pipeline.read_chunk(*chunk, buffer, read);
       target.copy(lane->stream(), base + chunk->begin, buffer, chunk->end - chunk->begin);
       lane->event(turn).record(lane->stream());
     }
     for (const std::size_t turn : {0, 1}) lane->event(turn).wait();
   };
-  target.device().is_gpu() ? transfer.run(staged, progress) : transfer.run(in_place, progress);
+  target.device().is_gpu() ? pipeline.run(staged, progress) : pipeline.run(in_place, progress);
 }
 
 void download(Backend& source, std::span<const void* const> sources,
               std::span<const Extent> extents, const WritePart& write) {
-  Transfer transfer(extents);
+  Pipeline pipeline(extents);
   const auto work = [&] {
     const Lane::Borrowed lane = Lane::borrow(source);
     const auto request = [&](const Chunk* chunk, std::size_t turn) {
       if (chunk == nullptr) return chunk;
-      transfer.for_each_part(*chunk, [&](auto extent, auto from, auto at, auto bytes) {
+      pipeline.for_each_part(*chunk, [&](auto extent, auto from, auto at, auto bytes) {
         source.copy(lane->stream(), lane->buffer(turn).data() + at,
                     static_cast<const std::byte*>(sources[extent]) + from, bytes);
       });
       lane->event(turn).record(lane->stream());
       return chunk;
     };
-    const Chunk* chunk = request(transfer.take(), 0);
+    const Chunk* chunk = request(pipeline.take(), 0);
     for (std::size_t turn = 0; chunk != nullptr; ++turn) {
-      const Chunk* next = request(transfer.take(), turn + 1);
+      const Chunk* next = request(pipeline.take(), turn + 1);
       lane->event(turn).wait();
-      transfer.for_each_part(*chunk, [&](auto extent, auto from, auto at, auto bytes) {
+      pipeline.for_each_part(*chunk, [&](auto extent, auto from, auto at, auto bytes) {
         write(extent, from, lane->buffer(turn).subspan(at, bytes));
       });
       chunk = next;
     }
   };
-  transfer.run(work, {});
+  pipeline.run(work, {});
 }
 
 }  // namespace tensorshm

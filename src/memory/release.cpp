@@ -51,6 +51,12 @@ class Releaser {
 
   bool exiting() const { return exiting_; }
 
+  void defer_to(std::weak_ptr<const PeerWaits> waits) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(peer_waits_, [](const auto& weak) { return weak.expired(); });
+    peer_waits_.push_back(std::move(waits));
+  }
+
  private:
   // This is first called once a GPU is in use, so the handler runs before the driver's own.
   void watch_for_exit() {
@@ -92,8 +98,22 @@ class Releaser {
         });
       }
     }
+    keep_trying([this] { wait_for_peers(); });
     for (Backend* gpu : gpus) keep_trying([&] { drain(*gpu); });
     return !exiting_;
+  }
+
+  void wait_for_peers() {
+    std::unique_lock lock(mutex_);
+    const auto all = peer_waits_;
+    lock.unlock();
+    const os::Deadline patience(1s);  // A training loop always has some queued.
+    const auto is_in_the_way = [&](const auto& weak) {
+      const auto waits = weak.lock();
+      return waits && (waits->is_blocked() || (!patience.passed() && waits->has_queued()));
+    };
+    os::poll_until(os::Deadline(forever),
+                   [&] { return exiting_ || std::ranges::none_of(all, is_in_the_way); });
   }
 
   // An error that persists means that the context is dead, and then nothing in it runs any more.
@@ -113,6 +133,7 @@ class Releaser {
   std::condition_variable idle_;
   std::vector<Release> queue_;
   std::vector<Release> batch_;
+  std::vector<std::weak_ptr<const PeerWaits>> peer_waits_;
   bool started_ = false;
   bool busy_ = false;
   std::shared_mutex draining_;
@@ -131,6 +152,10 @@ void release_after_work(std::vector<Backend*> gpus, std::vector<Event> marks,
   } catch (const std::exception&) {
     // No thread could be started. The release stays queued, and the next one tries again.
   }
+}
+
+void defer_drains_to(std::weak_ptr<const PeerWaits> waits) {
+  os::process_wide<Releaser>().defer_to(std::move(waits));
 }
 
 void try_to_mark(Backend& gpu, StreamRef stream, std::vector<Event>& marks) noexcept {

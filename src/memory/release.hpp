@@ -18,6 +18,23 @@ namespace tensorshm {
 void release_after_work(std::vector<Backend*> gpus, std::vector<Event> marks,
                         std::shared_ptr<void> resources) noexcept;
 
+/// Work that makes a stream wait for other processes.
+class PeerWaits {
+ public:
+  PeerWaits() = default;
+  PeerWaits(const PeerWaits&) = delete;
+  PeerWaits& operator=(const PeerWaits&) = delete;
+  virtual ~PeerWaits() = default;
+
+  virtual bool is_blocked() const = 0;
+  /// Whether some is queued that may yet block.
+  virtual bool has_queued() const = 0;
+};
+
+/// Puts off releases while `waits` is blocked: waiting for the whole GPU would then hold up this
+/// process's launches for as long as another process takes, which may be waiting for one of them.
+void defer_drains_to(std::weak_ptr<const PeerWaits> waits);
+
 /// Appends a mark for release_after_work(), unless that could block or disturb a graph capture.
 void try_to_mark(Backend& gpu, StreamRef stream, std::vector<Event>& marks) noexcept;
 

@@ -36,6 +36,10 @@ enum class Type : std::uint16_t {
   next_ring = 15,
   next_channel = 16,
   restart = 17,
+  join_group = 18,
+  offer = 19,
+  collect = 20,
+  next_group = 21,
 };
 
 struct Nothing {
@@ -79,7 +83,7 @@ struct More : Nothing {
   using Reply = Nothing;
 };
 
-enum class NameKind : std::uint8_t { absent, entry, channel };
+enum class NameKind : std::uint8_t { absent, entry, channel, group };
 
 /// Version 0 means that no entry has the name.
 struct Current {
@@ -238,9 +242,10 @@ struct Status : Nothing {
     std::uint64_t channels = 0;
     std::uint64_t clients = 0;
     std::uint64_t uptime_seconds = 0;
+    std::uint64_t groups = 0;
     static auto fields(auto& self) {
       return std::tie(self.release, self.daemon, self.server, self.pids, self.entries, self.nbytes,
-                      self.channels, self.clients, self.uptime_seconds);
+                      self.channels, self.clients, self.uptime_seconds, self.groups);
     }
   };
 };

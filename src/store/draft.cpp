@@ -56,6 +56,11 @@ Draft detail::DraftState::make_draft(Unpublished unpublished) {
   return {std::move(hold), std::make_shared<DraftState>(std::move(unpublished))};
 }
 
+Draft create_slots(const Store& store, std::string_view name, std::span<const Slot> slots,
+                   const PutOptions& options) {
+  return detail::DraftState::make_draft({store, name, slots, options});
+}
+
 std::uint64_t detail::DraftState::commit(std::optional<StreamRef> stream) {
   const std::lock_guard lock(mutex_);
   if (published_) fail<Closed>("the draft was committed already; create another");

@@ -36,6 +36,10 @@ class Unpublished {
   std::shared_ptr<MappedVersion> version_;
 };
 
+/// As Store::create, with each tensor's device and tie given.
+TENSORSHM_API Draft create_slots(const Store& store, std::string_view name,
+                                 std::span<const Slot> slots, const PutOptions& options);
+
 class detail::DraftState {
  public:
   static Draft make_draft(Unpublished unpublished);

@@ -85,4 +85,8 @@ void wait_for_holders(const Store& store, std::string_view name, std::uint64_t v
                 timeout.count(), holders);
 }
 
+Id daemon_id(const Store& store) {
+  return detail::Client::of(store)->call(protocol::Status{}).body.daemon;
+}
+
 }  // namespace tensorshm

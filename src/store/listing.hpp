@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/id.hpp"
 #include "tensorshm/store.hpp"
 
 namespace tensorshm {
@@ -18,5 +19,8 @@ std::vector<ListedVersion> list_versions(const Store& store, std::string_view pr
 /// Waits until nobody holds `version` of `name` or an earlier one. Throws Timeout, naming them.
 void wait_for_holders(const Store& store, std::string_view name, std::uint64_t version,
                       Seconds timeout);
+
+/// The same for all clients of one daemon, in whichever container they are.
+TENSORSHM_API Id daemon_id(const Store& store);
 
 }  // namespace tensorshm

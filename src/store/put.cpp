@@ -60,7 +60,7 @@ Draft Store::create(std::string_view name, const NamedSpecs& specs,
   for (const auto& [key, spec] : specs) {
     slots.push_back({key, spec.dtype, spec.shape, spec.strides, placement});
   }
-  return detail::DraftState::make_draft(Unpublished(*this, name, slots, options));
+  return create_slots(*this, name, slots, options);
 }
 
 }  // namespace tensorshm

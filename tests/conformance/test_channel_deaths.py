@@ -117,7 +117,8 @@ def test_a_sender_whose_gpu_faults_gets_an_error_and_counts_as_dead(store, rig, 
         store.put("read-only", bytes(64), device=rig.device)
         forbidden, tx = store.get("read-only").tensor, store.sender("c", device=rig.device)
         stream = rig.late_stream(0.2)
-        rig.fill(forbidden, 1, stream, wait=False)
+        with rig.on() as driver:
+            driver.write_byte(forbidden.data_ptr, stream)
         channels.post(tx, rig, 1, stream=stream)
         try:
             tx.close()

@@ -91,8 +91,12 @@ void DeviceTest::fill(const Tensor& tensor, std::uint8_t value) const {
     std::memset(tensor.data(), value, tensor.nbytes());
     return;
   }
+  CUcontext context = nullptr;  // For any thread.
+  DRIVER(cuStreamGetCtx, native(stream), &context);
+  DRIVER(cuCtxPushCurrent, context);
   DRIVER(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(tensor.data()), value, tensor.nbytes(),
          native(stream));
+  DRIVER(cuCtxPopCurrent, &context);
 }
 
 void DeviceTest::stall(int milliseconds) const {

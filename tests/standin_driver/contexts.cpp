@@ -103,6 +103,11 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute /*attribute*/, CUde
   return with_device(device, [&](CUctx_st&) { *value = lacking ? 0 : 1; });
 }
 
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  const bool lacking = device == peer || std::getenv("STANDIN_NO_PEER_ACCESS") != nullptr;
+  return with_device(device, [&](CUctx_st&) { *can = lacking ? 0 : 1; });
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return with_device(device, [&](CUctx_st& it) {
     it.active = true;

@@ -35,6 +35,7 @@ struct CUstream_st {
   std::uint64_t submitted = 0;
   std::uint64_t finished = 0;
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  std::vector<std::function<void()>> captured;
   bool destroyed = false;
 };
 

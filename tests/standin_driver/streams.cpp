@@ -11,6 +11,10 @@ struct CUevent_st {
   std::uint64_t position = 0;
 };
 
+struct CUgraph_st {
+  std::vector<std::function<void()>> work;
+};
+
 namespace standin {
 namespace {
 
@@ -60,7 +64,10 @@ CUstream resolve(CUstream stream) {
 
 CUresult enqueue(CUstream stream, std::function<void()> work) {
   stream = resolve(stream);
-  if (stream->capture != CU_STREAM_CAPTURE_STATUS_NONE) return CUDA_SUCCESS;
+  if (stream->capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+    stream->captured.push_back(std::move(work));
+    return CUDA_SUCCESS;
+  }
   stream->queue.push_back(std::move(work));
   ++stream->submitted;
   stream->wake.notify_one();
@@ -204,10 +211,23 @@ CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode /*mode*/) {
 
 CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
   return with_stream(handle, [&](Lock&, CUstream stream) {
-    *graph = nullptr;
+    static auto& graphs = *new std::deque<CUgraph_st>;
+    *graph = &graphs.emplace_back(CUgraph_st{std::exchange(stream->captured, {})});
     return std::exchange(stream->capture, CU_STREAM_CAPTURE_STATUS_NONE) ==
                    CU_STREAM_CAPTURE_STATUS_ACTIVE
                ? CUDA_SUCCESS
                : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+  });
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* replay, CUgraph graph, unsigned long long) {
+  *replay = reinterpret_cast<CUgraphExec>(graph);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec replay, CUstream stream) {
+  return enter(Needs::context, [&](Lock&) {
+    for (const auto& work : reinterpret_cast<CUgraph>(replay)->work) enqueue(stream, work);
+    return CUDA_SUCCESS;
   });
 }

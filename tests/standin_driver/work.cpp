@@ -5,8 +5,10 @@
 #include <cstring>
 #include <span>
 #include <string_view>
+#include <thread>
 
-#include "backend/strided.hpp"
+#include "backend/signal.hpp"
+#include "backend/transfer.hpp"
 #include "state.hpp"
 
 namespace standin {
@@ -79,9 +81,63 @@ std::span<unsigned> words_at(CUcontext context, CUdeviceptr address, unsigned co
   return {reinterpret_cast<unsigned*>(window.data), count};
 }
 
+/// Turns a device's addresses into the stand-in's own, which are valid while it lives.
+class Windows {
+ public:
+  explicit Windows(CUcontext context) : context_(context) {}
+
+  template <class T>
+  void open(T*& pointer, long long first_byte, long long end_byte) {
+    const auto bytes = static_cast<std::size_t>(end_byte - first_byte);
+    const Window& window = open_.emplace_back(
+        reach(context_, reinterpret_cast<CUdeviceptr>(pointer) + first_byte, bytes, false, false));
+    if (window.bytes != bytes) throw Fault();
+    pointer = reinterpret_cast<T*>(window.data - first_byte);
+  }
+
+ private:
+  CUcontext context_;
+  std::vector<Window> open_;
+};
+
+void check_pinned(const void* flags) {
+  const Lock lock(state().mutex);
+  if (!is_inside(state().pinned, reinterpret_cast<CUdeviceptr>(flags))) throw Fault();
+}
+
+void signal_step(CUcontext context, tensorshm::Signal signal) {
+  Windows windows(context);
+  windows.open(signal.steps, 0, sizeof *signal.steps);
+  check_pinned(signal.posts);
+  send_signal(signal);
+}
+
+void transfer(CUcontext context, tensorshm::Transfer job) {
+  Windows windows(context);
+  windows.open(job.steps, 0, sizeof *job.steps);
+  for (int i = 0; i < job.stage_count; ++i) windows.open(job.stages[i], 0, 2 * job.slot_bytes);
+  long long first = 0;
+  long long end = job.tensor.run_bytes;
+  for (int axis = 0; axis < job.tensor.axes; ++axis) {
+    const long long far = (job.tensor.extents[axis] - 1) * job.tensor.stride_bytes[axis];
+    (far < 0 ? first : end) += far;
+  }
+  if (job.bytes != 0) windows.open(job.tensor.data, first, end);
+  run_transfer(job, {0, 1});
+}
+
 /// Empty for a kernel that has no twin.
 std::function<void()> twin_of(std::string_view entry, CUcontext context, void** arguments) {
+  if (entry.starts_with(".entry signal_step")) {
+    return [=, it = *static_cast<tensorshm::Signal*>(arguments[0])] { signal_step(context, it); };
+  }
+  if (entry.starts_with(".entry transfer")) {
+    return [=, it = *static_cast<tensorshm::Transfer*>(arguments[0])] { transfer(context, it); };
+  }
   const auto first = *static_cast<CUdeviceptr*>(arguments[0]);
+  if (entry.starts_with(".entry write_byte")) {
+    return [=] { *reach(context, first, 1, true, false).data = 1; };
+  }
   if (entry.starts_with(".entry copy_strided")) {
     return [=, from = *static_cast<tensorshm::StridedSource*>(arguments[1])] {
       copy_strided(context, first, from);
@@ -144,6 +200,18 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t v
       if (!is_inside(state().pinned, address)) throw Fault();
       if (context->fault != CUDA_SUCCESS) return;  // Nothing runs after a fault.
       std::atomic_ref(*reinterpret_cast<cuuint32_t*>(address)).store(value);
+    });
+  });
+}
+
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value,
+                             unsigned flags) {
+  return enter(Needs::context, [&](Lock&) {
+    if (flags != CU_STREAM_WAIT_VALUE_GEQ) return CUDA_ERROR_NOT_SUPPORTED;
+    return launch(stream, [=, flag = reinterpret_cast<cuuint32_t*>(address)] {
+      for (check_pinned(flag); std::atomic_ref(*flag).load() < value; check_pinned(flag)) {
+        std::this_thread::sleep_for(std::chrono::microseconds(20));
+      }
     });
   });
 }

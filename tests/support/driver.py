@@ -5,6 +5,19 @@ from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 NOT_READY = 600
 _pinned_for_good = []
+_WRITE_A_BYTE = b"""
+.version 7.0
+.target sm_52
+.address_size 64
+.visible .entry write_byte(.param .u64 to) {
+  .reg .u64 %address;
+  .reg .u16 %one;
+  ld.param.u64 %address, [to];
+  mov.u16 %one, 1;
+  st.u8 [%address], %one;
+  ret;
+}
+"""
 
 
 class DriverError(RuntimeError):
@@ -79,6 +92,27 @@ class Driver:
 
     def fill(self, to, value, nbytes, stream=0):
         self.call("cuMemsetD8Async", c_uint64(to), value, c_size_t(nbytes), c_void_p(stream))
+
+    def write_byte(self, to, stream):
+        """Writes a byte with a kernel, which the driver queues whether or not it may."""
+        module = self._ask("cuModuleLoadData", c_void_p, _WRITE_A_BYTE)
+        kernel = self._ask("cuModuleGetFunction", c_void_p, c_void_p(module), b"write_byte")
+        address = c_uint64(to)
+        arguments = (c_void_p * 1)(ctypes.addressof(address))
+        self.call(
+            "cuLaunchKernel", c_void_p(kernel), *[1] * 6, 0, c_void_p(stream), arguments, None
+        )
+
+    def capture(self, stream, work):
+        """A function that replays what `work()` queues on the stream."""
+        self.call("cuStreamBeginCapture_v2", c_void_p(stream), 0)
+        graph = c_void_p()
+        try:
+            work()
+        finally:
+            self.call("cuStreamEndCapture", c_void_p(stream), byref(graph))
+        replay = c_void_p(self._ask("cuGraphInstantiateWithFlags", c_void_p, graph, c_uint64(0)))
+        return lambda: self.call("cuGraphLaunch", replay, c_void_p(stream))
 
     def stall(self, stream, seconds):
         sleep = ctypes.CDLL(None).usleep

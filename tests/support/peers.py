@@ -57,6 +57,11 @@ class Peer:
         self._send(value)
         self._started = False
 
+    def start_step(self):
+        """The same, unless it is running already."""
+        if self._started:
+            self.resume()
+
     def step(self, value=None):
         """What it yields next. It runs up to its first `yield` by itself."""
         if self._started:

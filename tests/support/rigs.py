@@ -35,6 +35,13 @@ class HostRig(_Rig):
     def fill(self, tensor, value, stream=0, wait=True):
         ctypes.memset(tensor.data_ptr, value, tensor.nbytes)
 
+    def write(self, tensor, array):
+        ctypes.memmove(tensor.data_ptr, array.tobytes(), tensor.nbytes)
+
+    def read_array(self, array):
+        """The bytes of a contiguous result of tensor()."""
+        return array.tobytes()
+
 
 class GpuArray:
     """A NumPy array's twin in plain GPU memory, at the same offset and strides in its base."""
@@ -63,6 +70,7 @@ class _GpuMemory:
 
 
 class GpuRig(_Rig):
+    kind = "cuda"
     device = "cuda:0"
     is_gpu = True
 
@@ -99,7 +107,7 @@ class GpuRig(_Rig):
         if getattr(tensor, "device", self.device) == "cpu":
             return super().read_bytes(tensor, start, count)
         out = np.empty(tensor.nbytes if count is None else count, np.uint8)
-        with self.on(int(getattr(tensor, "device", self.device)[5:])) as driver:
+        with self.on(int(getattr(tensor, "device", self.device).partition(":")[2])) as driver:
             if out.size:
                 driver.copy(out.ctypes.data, tensor.data_ptr + start, out.size)
             driver.wait()
@@ -110,6 +118,15 @@ class GpuRig(_Rig):
             driver.fill(tensor.data_ptr, value, tensor.nbytes, stream)
             if wait:
                 driver.wait(stream)
+
+    def write(self, tensor, array):
+        array = np.ascontiguousarray(array)
+        with self.on(int(tensor.device.partition(":")[2])) as driver:
+            if array.size:
+                driver.copy(tensor.data_ptr, array.ctypes.data, array.nbytes)
+            driver.wait()
+
+    read_array = read_bytes
 
     def late_stream(self, seconds):
         """A new stream that is `seconds` behind."""

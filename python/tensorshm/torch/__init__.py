@@ -1,6 +1,7 @@
 """PyTorch modules and transformers models whose weights live in the store."""
 
 from ._allocator import shared_allocations
+from ._batch_norm import GroupBatchNorm
 from ._modules import AttachReport, attach_module, put_module
 from ._pretrained import from_pretrained
 from ._receive_weights import receive_weights
@@ -8,6 +9,7 @@ from ._send_weights import send_weights
 
 __all__ = [
     "AttachReport",
+    "GroupBatchNorm",
     "attach_module",
     "from_pretrained",
     "put_module",

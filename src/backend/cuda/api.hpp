@@ -12,6 +12,7 @@
   X(cuCtxPopCurrent, 4000)                 \
   X(cuCtxPushCurrent, 4000)                \
   X(cuCtxSynchronize, 2000)                \
+  X(cuDeviceCanAccessPeer, 4000)           \
   X(cuDeviceGet, 2000)                     \
   X(cuDeviceGetAttribute, 2000)            \
   X(cuDeviceGetCount, 2000)                \
@@ -56,6 +57,7 @@
   X(cuStreamGetId, 12000)                  \
   X(cuStreamIsCapturing, 10000)            \
   X(cuStreamWaitEvent, 3020)               \
+  X(cuStreamWaitValue32, 11070)            \
   X(cuStreamWriteValue32, 11070)           \
   X(cuThreadExchangeStreamCaptureMode, 10010)
 

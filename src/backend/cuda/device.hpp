@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <mutex>
 
 #include "backend/backend.hpp"
@@ -26,18 +27,23 @@ class CudaDevice final : public Backend {
   void seal(Range range, const os::Fd& segment, bool writable) override;
   void unmap(Range range) noexcept override;
   void pin(Range range) override;
+  bool can_reach(Backend& peer) override;
 
   // In raw_handles.cpp.
   RawAllocation export_raw(const void* pointer) override;
   Range open_raw(const RawHandle& raw) override;
   void close_raw(Range range) noexcept override;
 
+  // In launches.cpp.
+  void copy_strided(StreamRef stream, void* to, const StridedSource& from) override;
+  void signal(StreamRef stream, const Signal& signal) override;
+  void transfer(StreamRef stream, const Transfer& job) override;
+
   // In streams.cpp.
   void zero(StreamRef stream, Range range) override;
   void copy(StreamRef stream, void* to, const void* from, std::uint64_t bytes) override;
   void copy_to_peer(StreamRef stream, Backend& peer, void* to, const void* from,
                     std::uint64_t bytes) override;
-  void copy_strided(StreamRef stream, void* to, const StridedSource& from) override;
   StreamRef create_stream() override;
   bool owns(StreamRef stream) override;
   StreamFacts inspect(StreamRef stream) override;
@@ -50,6 +56,9 @@ class CudaDevice final : public Backend {
   void attach_flags(Range pages) override;
   void detach_flags(Range pages) noexcept override;
   void set_flag(StreamRef stream, std::uint32_t* flag, std::uint32_t value) override;
+  void* flags_on_device(void* flags) override;
+  bool has_stream_flags() override { return true; }
+  void await_flag(StreamRef stream, std::uint32_t* flag) override;
   void synchronize() override;
   void drain() override;
 
@@ -60,7 +69,9 @@ class CudaDevice final : public Backend {
   void check_with_descriptors(CUresult result, std::string_view action) const;
   void fail_unless_free(std::uint64_t bytes, bool failed_already) const;
   bool is_capturing(StreamRef stream) const;
-  CUfunction kernel(const char* name);
+  void launch(StreamRef stream, const char* code, const char* name, long long words,
+              void** arguments);
+  CUfunction kernel(const char* code, const char* name);
 
   const Api& api_;
   int index_;
@@ -68,7 +79,8 @@ class CudaDevice final : public Backend {
   Context context_;
   std::atomic<std::uint64_t> granularity_bytes_{0};
   std::mutex module_mutex_;
-  CUmodule module_ = nullptr;
+  std::map<const char*, CUmodule> modules_;
+  std::map<std::string_view, CUfunction> kernels_;
 };
 
 /// A default stream belongs to the current context.

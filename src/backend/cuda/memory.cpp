@@ -161,6 +161,14 @@ void CudaDevice::pin(Range range) {
              "pin host memory");
 }
 
+bool CudaDevice::can_reach(Backend& peer) {
+  int can = 0;
+  api_.check(api_.cuDeviceCanAccessPeer(&can, device_at(api_, index_),
+                                        device_at(api_, peer.device().index)),
+             "ask whether two GPUs are peers");
+  return can != 0;
+}
+
 // The driver has no error for running out of descriptors, and blames something else.
 void CudaDevice::check_with_descriptors(CUresult result, std::string_view action) const {
   if (result == CUDA_SUCCESS) return;

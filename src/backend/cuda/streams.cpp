@@ -1,8 +1,4 @@
-#include <algorithm>
-#include <array>
-
 #include "backend/cuda/device.hpp"
-#include "kernels_ptx.hpp"
 
 namespace tensorshm::cuda {
 namespace {
@@ -31,28 +27,6 @@ void CudaDevice::copy_to_peer(StreamRef stream, Backend& peer, void* to, const v
   api_.check(api_.cuMemcpyPeerAsync(address(to), target, address(from), context_.handle(), bytes,
                                     native(stream)),
              "copy between GPUs");
-}
-
-void CudaDevice::copy_strided(StreamRef stream, void* to, const StridedSource& from) {
-  constexpr unsigned threads = 256;
-  constexpr long long most_blocks = 1 << 16;
-  const Context::Scope scope(context_);
-  const long long words = from.run_count * (from.run_bytes / from.word_bytes);
-  const auto blocks = static_cast<unsigned>(std::min((words + threads - 1) / threads, most_blocks));
-  std::array<void*, 2> arguments{&to, const_cast<StridedSource*>(&from)};
-  api_.check(api_.cuLaunchKernel(kernel("copy_strided"), blocks, 1, 1, threads, 1, 1, 0,
-                                 native(stream), arguments.data(), nullptr),
-             "copy a strided tensor on the GPU");
-}
-
-CUfunction CudaDevice::kernel(const char* name) {
-  const std::lock_guard lock(module_mutex_);
-  if (module_ == nullptr) {
-    api_.check(api_.cuModuleLoadData(&module_, kernels_ptx), "load tensorshm's kernels");
-  }
-  CUfunction function = nullptr;
-  api_.check(api_.cuModuleGetFunction(&function, module_, name), "find a kernel");
-  return function;
 }
 
 StreamRef CudaDevice::create_stream() {
@@ -161,6 +135,19 @@ void CudaDevice::set_flag(StreamRef stream, std::uint32_t* flag, std::uint32_t v
   api_.check(
       api_.cuStreamWriteValue32(native(stream), on_device, value, CU_STREAM_WRITE_VALUE_DEFAULT),
       "set a flag from a stream");
+}
+
+void* CudaDevice::flags_on_device(void* flags) {
+  const Context::Scope scope(context_);
+  CUdeviceptr on_device = 0;
+  api_.check(api_.cuMemHostGetDevicePointer(&on_device, flags, 0), "find a flag's GPU address");
+  return reinterpret_cast<void*>(on_device);
+}
+
+void CudaDevice::await_flag(StreamRef stream, std::uint32_t* flag) {
+  const Context::Scope scope(context_);
+  api_.check(api_.cuStreamWaitValue32(native(stream), address(flag), 1, CU_STREAM_WAIT_VALUE_GEQ),
+             "make a stream wait for a flag");
 }
 
 void CudaDevice::synchronize() {

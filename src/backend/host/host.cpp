@@ -90,6 +90,7 @@ class HostBackend final : public Backend {
     [[maybe_unused]] void* same = ::mmap(range.data(), range.size(), PROT_NONE, flags, -1, 0);
   }
   void pin(Range /*range*/) override {}
+  bool can_reach(Backend& /*peer*/) override { return true; }
 
   RawAllocation export_raw(const void* /*pointer*/) override { throw_no_raw_handles(); }
   Range open_raw(const RawHandle& /*handle*/) override { throw_no_raw_handles(); }
@@ -108,6 +109,8 @@ class HostBackend final : public Backend {
         from, 0,
         {static_cast<std::byte*>(to), static_cast<std::size_t>(from.run_bytes * from.run_count)});
   }
+  void signal(StreamRef /*stream*/, const Signal& signal) override { send_signal(signal); }
+  void transfer(StreamRef /*stream*/, const Transfer& job) override { run_transfer(job, {0, 1}); }
 
   StreamRef create_stream() override { return {}; }
   bool owns(StreamRef /*stream*/) override { return true; }
@@ -124,6 +127,11 @@ class HostBackend final : public Backend {
   void detach_flags(Range /*pages*/) noexcept override {}
   void set_flag(StreamRef /*stream*/, std::uint32_t* flag, std::uint32_t value) override {
     std::atomic_ref(*flag).store(value);
+  }
+  void* flags_on_device(void* flags) override { return flags; }
+  bool has_stream_flags() override { return false; }
+  void await_flag(StreamRef /*stream*/, std::uint32_t* /*flag*/) override {
+    fail<Unsupported>("the host has no streams");
   }
   void synchronize() override {}
   void drain() override {}

@@ -1,0 +1,62 @@
+// What tensorshm.distributed needs beyond the public interface.
+
+#include <fmt/ranges.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "backend/devices.hpp"
+#include "bindings.hpp"
+#include "store/draft.hpp"
+#include "store/listing.hpp"
+
+namespace tensorshm::python {
+namespace {
+
+using namespace nb::literals;
+/// A tensor's device, and the earlier tensor whose memory it shares.
+using Place = std::pair<std::string_view, std::optional<std::size_t>>;
+
+Draft create_replica(const Store& store, nb::handle name, const std::vector<SpecFields>& fields,
+                     const std::vector<Place>& places, const PutOptions& options) {
+  const std::string_view checked = text(name, "a name");
+  const NamedSpecs specs = to_specs(fields);
+  const Unlocked unlocked;
+  std::vector<Slot> slots;
+  for (const auto& [key, spec] : specs) {
+    const auto& [device, tied_to] = places.at(slots.size());
+    if (tied_to >= slots.size()) throw FormatError("a tensor is tied to a later one");
+    slots.push_back({key, spec.dtype, spec.shape, spec.strides,
+                     backend_for(parse_device(device)).placement(), tied_to});
+  }
+  return create_slots(store, checked, slots, options);
+}
+
+/// The caller knows that the tensor's owner keeps that many bytes mapped.
+Tensor bytes_from(const Tensor& tensor, std::int64_t nbytes) {
+  return adopt({tensor.data(), {nbytes}, DType::uint8, tensor.device()},
+               std::make_shared<Tensor>(tensor), tensor.writable());
+}
+
+/// Takes a range's page faults in one call. Where the kernel cannot, they come as it is used.
+void populate(std::uintptr_t address, std::size_t nbytes, bool for_writing) {
+  constexpr int populate_read = 22;  // Since Linux 5.14, and so not in every C library.
+  constexpr int populate_write = 23;
+  const std::uintptr_t skipped = address % static_cast<std::uintptr_t>(::sysconf(_SC_PAGESIZE));
+  ::madvise(reinterpret_cast<void*>(address - skipped), nbytes + skipped,
+            for_writing ? populate_write : populate_read);
+}
+
+}  // namespace
+
+void bind_replica(nb::module_& module) {
+  module.def("create_replica", create_replica, "store"_a, "name"_a.none(), "specs"_a, "places"_a,
+             "options"_a);
+  module.def("bytes_from", bytes_from);
+  module.def("populate", populate, WithoutGil());
+  module.def(
+      "daemon_id",
+      [](const Store& store) { return fmt::format("{:02x}", fmt::join(daemon_id(store), "")); },
+      WithoutGil());
+}
+
+}  // namespace tensorshm::python

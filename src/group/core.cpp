@@ -1,0 +1,197 @@
+#include "group/core.hpp"
+
+#include "backend/devices.hpp"
+#include "core/text.hpp"
+
+namespace tensorshm::detail {
+
+using group::Call;
+using group::Operand;
+
+// The others must not wait for the rest of a call that this rank will never make.
+template <class Work>
+void GroupCore::or_give_up(const Work& work) {
+  try {
+    work();
+  } catch (...) {
+    seat_.give_up();
+    throw;
+  }
+}
+
+GroupCore::GroupCore(const Store& store, std::string_view name, const GroupOptions& options)
+    : backend_(backend_or_default(options.device)),
+      last_call_(backend_),
+      seat_(store, name, options, device().kind) {
+  or_give_up([this] { lockstep_.emplace(seat_, backend_, closing_); });
+}
+
+void GroupCore::check_open() const {
+  if (inherited()) {
+    fail<Closed>("this rank of group {} is the parent process's; a forked child cannot use it",
+                 quote(seat_.name()));
+  }
+  if (closing_) fail<Closed>("group {} is closed", quote(seat_.name()));
+}
+
+std::unique_lock<std::mutex> GroupCore::take_turn() {
+  check_open();
+  std::unique_lock turn(turn_, std::defer_lock);
+  os::poll_until(os::Deadline(forever), [&] { return turn.try_lock(); });
+  check_open();
+  return turn;
+}
+
+StreamFacts GroupCore::check_stream(StreamRef stream) const {
+  if (!backend_.owns(stream)) {
+    fail<InvalidArgument>("the stream is not one of {}, where the group is", to_string(device()));
+  }
+  const StreamFacts facts = backend_.inspect(stream);
+  if (facts.capturing && !lockstep_->waits_in_stream()) {
+    fail<Unsupported>("this rank of group {} waits on the host, so it cannot be captured: {}",
+                      quote(seat_.name()),
+                      backend_.has_stream_flags() ? "another rank shares its process and its GPU"
+                                                  : "its GPU's streams cannot wait for memory");
+  }
+  return facts;
+}
+
+void GroupCore::run(StreamRef stream, const Plan& plan) {
+  const auto turn = take_turn();
+  const StreamFacts facts = check_stream(stream);
+  seat_.check_complete();
+  if (!device().is_gpu() && stream != StreamRef{}) wait_for_stream(device(), stream);
+  was_captured_ |= facts.capturing;
+  or_give_up([&] {
+    if (facts.capturing) return take_steps(stream, plan);
+    if (std::exchange(last_stream_id_, facts.id) != facts.id) last_call_.hold_up(stream);
+    take_steps(stream, plan);
+    last_call_.record(stream);
+  });
+}
+
+void GroupCore::take_steps(StreamRef stream, const Plan& plan) {
+  const auto cut = [&](Transfer& job, std::int64_t first) -> Transfer& {
+    job.first_byte = first;
+    job.bytes = std::min(plan.bytes - first, lockstep_->slot_bytes());
+    job.action = plan.action;
+    return job;
+  };
+  if (plan.bytes == 0) return lockstep_->step(stream, plan.call);
+  for (std::int64_t first = 0; first < plan.bytes; first += lockstep_->slot_bytes()) {
+    if (plan.from != nullptr) lockstep_->stage(stream, cut(*plan.from, first));
+    lockstep_->step(stream, plan.call);
+    if (plan.to == nullptr) continue;
+    lockstep_->unstage(stream, cut(*plan.to, first), plan.first_rank, plan.rank_count);
+  }
+}
+
+void GroupCore::barrier(StreamRef stream) { run(stream, {{Call::Kind::barrier}}); }
+
+void GroupCore::all_reduce(StreamRef stream, const TensorView& tensor, Reduction op) {
+  using enum Transfer::Action;
+  if (op > Reduction::max) fail<InvalidArgument>("there is no such reduction");
+  constexpr std::array ways{std::pair(Call::Kind::sum, sum), std::pair(Call::Kind::min, min),
+                            std::pair(Call::Kind::max, max)};
+  const auto [kind, action] = ways.at(static_cast<std::size_t>(op));
+  Operand both(tensor, device(), Operand::Use::write);
+  both.prepare_reduction();
+  run(stream, {{kind, both.dtype, both.elements},
+               both.nbytes,
+               &both.job,
+               &both.job,
+               action,
+               0,
+               seat_.size()});
+}
+
+void GroupCore::all_gather(StreamRef stream, const TensorView& tensor, const TensorView& out) {
+  Operand from(tensor, device(), Operand::Use::read);
+  Operand to(out, device(), Operand::Use::write);
+  if (to.dtype != from.dtype || to.elements != from.elements * seat_.size()) {
+    fail<InvalidArgument>("`out` has {} {}, and the {} ranks have {} {} each", to.elements,
+                          to_string(to.dtype), seat_.size(), from.elements, to_string(from.dtype));
+  }
+  to.prepare_gathering(from.nbytes);
+  run(stream, {.call = {Call::Kind::all_gather, from.dtype, from.elements},
+               .bytes = from.nbytes,
+               .from = &from.job,
+               .to = &to.job,
+               .rank_count = seat_.size()});
+}
+
+void GroupCore::broadcast(StreamRef stream, const TensorView& tensor, int root) {
+  if (root < 0 || root >= seat_.size()) {
+    fail<InvalidArgument>("the root must be a rank from 0 to {}, not {}", seat_.size() - 1, root);
+  }
+  const bool is_root = root == seat_.rank();
+  Operand one(tensor, device(), is_root ? Operand::Use::read : Operand::Use::write);
+  run(stream, {.call = {Call::Kind::broadcast, one.dtype, one.elements, root},
+               .bytes = one.nbytes,
+               .from = is_root ? &one.job : nullptr,
+               .to = is_root ? nullptr : &one.job,
+               .first_rank = root,
+               .rank_count = 1});
+}
+
+std::vector<Tensor> GroupCore::symmetric(const TensorSpec& spec) {
+  const std::uint64_t bytes = check_spec(spec);
+  const auto turn = take_turn();
+  seat_.check_complete();
+  std::shared_ptr<group::Buffers> buffers;
+  or_give_up([&] {
+    finish_all();
+    buffers = group::Buffers::make(backend_, seat_, bytes);
+    buffers->zero(seat_.rank());
+    lockstep_->exchange(*buffers,
+                        fmt::format("{} of {}", format_dims(spec.shape), to_string(spec.dtype)));
+  });
+  std::vector<Tensor> tensors;
+  tensors.reserve(seat_.size());
+  for (int rank = 0; rank < seat_.size(); ++rank) {
+    tensors.push_back(group::Buffers::tensor(buffers, rank, spec));
+  }
+  return tensors;
+}
+
+void GroupCore::finish_all() {
+  last_call_.wait();
+  if (was_captured_) drain_now(backend_);  // Any stream may have replays.
+}
+
+void GroupCore::check() {
+  const auto turn = take_turn();
+  last_call_.wait();
+  seat_.check();
+}
+
+void GroupCore::close() {
+  if (inherited()) return;
+  closing_ = true;
+  seat_.board().bell.wake_all();
+  const std::lock_guard turn(turn_);
+  if (!lockstep_) return;
+  const auto leave = [this] {
+    seat_.leave();
+    lockstep_.reset();
+  };
+  try {
+    or_give_up([this] {
+      finish_all();
+      group::fail_if_stuck(seat_.board(), seat_.rank(), seat_.size());
+    });
+  } catch (...) {
+    leave();
+    throw;
+  }
+  leave();
+}
+
+bool GroupCore::is_blocked() const {
+  return !seat_.board().mishap() &&
+         group::ranks_behind(seat_.board(), seat_.rank(), seat_.size()) != 0;
+}
+
+bool GroupCore::has_queued() const { return !last_call_.reached(); }
+
+}  // namespace tensorshm::detail

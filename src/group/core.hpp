@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+
+#include "group/lockstep.hpp"
+#include "group/operand.hpp"
+#include "memory/release.hpp"
+
+namespace tensorshm::detail {
+
+/// What is behind a Group: it checks calls, keeps them in order, and cuts them into steps.
+class GroupCore final : public PeerWaits {
+ public:
+  GroupCore(const Store& store, std::string_view name, const GroupOptions& options);
+
+  const group::Seat& seat() const { return seat_; }
+  Device device() const { return backend_.device(); }
+  bool inherited() const { return stamp_.inherited(); }
+
+  std::vector<Tensor> symmetric(const TensorSpec& spec);
+  void barrier(StreamRef stream);
+  void all_reduce(StreamRef stream, const TensorView& tensor, Reduction op);
+  void all_gather(StreamRef stream, const TensorView& tensor, const TensorView& out);
+  void broadcast(StreamRef stream, const TensorView& tensor, int root);
+  void check();
+  void close();
+
+  bool is_blocked() const override;
+  bool has_queued() const override;
+
+ private:
+  /// In each step, `from` goes to this rank's stage, and `to` is made from some ranks' stages.
+  struct Plan {
+    group::Call call;
+    std::int64_t bytes = 0;
+    Transfer* from = nullptr;
+    Transfer* to = nullptr;
+    Transfer::Action action = Transfer::Action::gather;
+    int first_rank = 0;
+    int rank_count = 0;
+  };
+
+  std::unique_lock<std::mutex> take_turn();
+  void check_open() const;
+  StreamFacts check_stream(StreamRef stream) const;
+  void run(StreamRef stream, const Plan& plan);
+  void take_steps(StreamRef stream, const Plan& plan);
+  void finish_all();
+  template <class Work>
+  void or_give_up(const Work& work);
+
+  os::ForkStamp stamp_;
+  Backend& backend_;
+  Event last_call_;
+  group::Seat seat_;
+  std::atomic<bool> closing_{false};
+  std::mutex turn_;
+  std::optional<group::Lockstep> lockstep_;
+  std::uint64_t last_stream_id_ = 0;
+  bool was_captured_ = false;
+};
+
+}  // namespace tensorshm::detail

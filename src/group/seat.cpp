@@ -1,0 +1,108 @@
+#include "group/seat.hpp"
+
+#include <array>
+#include <bit>
+
+#include "core/limits.hpp"
+#include "core/text.hpp"
+#include "group/mishap.hpp"
+#include "os/lease.hpp"
+#include "os/process.hpp"
+
+namespace tensorshm::group {
+
+Seat::Seat(const Store& store, std::string_view name, const GroupOptions& options, DeviceKind kind)
+    : name_(name),
+      rank_(options.rank),
+      size_(options.size),
+      client_({.directory = store.directory(), .autostart = false}) {
+  check_name(name);
+  check_rank(rank_, size_);
+  const os::Deadline deadline(options.timeout);
+  const protocol::JoinGroup request{
+      .name = name_, .member = os::random_id(), .rank = rank_, .size = size_, .kind = kind};
+  const std::array lifeline{lifeline_.emplace().watched.get()};
+  const auto [id, fds] = detail::Client::of(store)->call(request, lifeline);
+  if (fds.size() != 1) fail<FormatError>("the daemon's reply lacks the group");
+  id_ = id;
+  memory_ = std::make_shared<os::SharedMemory>(fds[0], sizeof(protocol::Board));
+  wait_for_everybody(options.timeout, deadline);
+  lease_ = os::take_lease(fds[0], rank_);
+  board().leased.set_bits(protocol::only(rank_));
+  watchdog_.emplace(board(), lease_, rank_, size_, options.timeout);
+}
+
+void Seat::wait_for_everybody(Seconds timeout, const os::Deadline& deadline) const {
+  protocol::Ranks missing = 0;
+  const auto look = [&] {
+    throw_mishap(board(), name_);
+    missing = protocol::all_ranks(size_) & ~board().seated.load();
+    return missing == 0 ? os::Progress::done : os::Progress::idle;
+  };
+  if (os::wait_at(board().bell, deadline, look, [] {})) return;
+  fail<Timeout>(
+      "{} of group {} did not join within {} s; see that every rank uses the directory {}",
+      describe_ranks(missing), quote(name_), timeout.count(), quote(client_.directory().native()));
+}
+
+void Seat::check() const {
+  fail_if_stuck(board(), rank_, size_);
+  throw_mishap(board(), name_);
+}
+
+void Seat::check_complete() const {
+  if (const protocol::Ranks left = board().left.load(); left != 0 && !board().mishap()) {
+    board().fail(protocol::Mishap::Cause::left, std::countr_zero(left));
+  }
+  check();
+}
+
+template <class Request>
+Response<Request> Seat::call(const Request& request, std::span<const int> fds) {
+  try {
+    return client_.call(request, fds);
+  } catch (const NotFound&) {
+    check_complete();
+    fail<PeerLost>("the daemon that knew group {} has ended; form a new group", quote(name_));
+  }
+}
+
+void Seat::offer(const protocol::Offered& offered, std::span<const os::Fd> segments) {
+  call(protocol::Offer{name_, id_, rank_, offered}, os::numbers(segments));
+}
+
+void Seat::withdraw() {
+  try {
+    client_.call(protocol::Offer{name_, id_, rank_});
+  } catch (const NotFound&) {
+    // A rank has left since, and the daemon has let go of every offer.
+  }
+}
+
+Response<protocol::Collect> Seat::collect(int rank) {
+  return call(protocol::Collect{name_, id_, rank}, {});
+}
+
+void Seat::leave() noexcept {
+  if (!lifeline_) return;
+  board().left.set_bits(protocol::only(rank_));
+  board().release(rank_);
+  board().bell.wake_all();
+  watchdog_.reset();
+  lifeline_.reset();
+  lease_ = {};
+  client_.close();
+}
+
+std::vector<protocol::GroupReport> list_groups(const Store& store, std::string_view prefix) {
+  std::vector<protocol::GroupReport> groups;
+  if (prefix.size() > max_name_bytes) return groups;
+  protocol::NextGroup request{std::string(prefix)};
+  while (auto report = detail::Client::of(store)->call(request).body) {
+    request.after = report->name;
+    groups.push_back(std::move(*report));
+  }
+  return groups;
+}
+
+}  // namespace tensorshm::group

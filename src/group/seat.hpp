@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "client/client.hpp"
+#include "group/watchdog.hpp"
+#include "os/memfd.hpp"
+#include "protocol/group_messages.hpp"
+#include "tensorshm/group.hpp"
+
+namespace tensorshm::group {
+
+/// A rank's place in its group: the board, the line to the daemon, and the watchdog.
+class Seat {
+ public:
+  /// Joins, and waits until every rank has.
+  Seat(const Store& store, std::string_view name, const GroupOptions& options, DeviceKind kind);
+  Seat(const Seat&) = delete;
+  Seat& operator=(const Seat&) = delete;
+  ~Seat() { leave(); }
+
+  const std::string& name() const { return name_; }
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  protocol::Board& board() const { return memory_->as<protocol::Board>(); }
+  const std::shared_ptr<os::SharedMemory>& board_memory() const { return memory_; }
+
+  /// Throws if the group has failed.
+  void check() const;
+  /// The same, and also if a rank has left, since then no further call can finish.
+  void check_complete() const;
+  /// Fails the group, for a call that cannot be finished.
+  void give_up() const { board().fail(protocol::Mishap::Cause::gave_up, rank_); }
+
+  void offer(const protocol::Offered& offered, std::span<const os::Fd> segments);
+  void withdraw();
+  Response<protocol::Collect> collect(int rank);
+
+  /// This rank's waits end. The board stays mapped.
+  void leave() noexcept;
+
+ private:
+  void wait_for_everybody(Seconds timeout, const os::Deadline& deadline) const;
+  template <class Request>
+  Response<Request> call(const Request& request, std::span<const int> fds);
+
+  std::string name_;
+  int rank_;
+  int size_;
+  detail::Client client_;  // Its own, since the store may be closed first.
+  std::optional<os::Lifeline> lifeline_;
+  Id id_{};
+  std::shared_ptr<os::SharedMemory> memory_;
+  os::Fd lease_;
+  std::optional<Watchdog> watchdog_;
+};
+
+/// Sorted by name.
+std::vector<protocol::GroupReport> list_groups(const Store& store, std::string_view prefix);
+
+}  // namespace tensorshm::group
