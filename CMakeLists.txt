@@ -27,6 +27,7 @@ set(TENSORSHM_STAGE ${PROJECT_BINARY_DIR}/site/tensorshm)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Hip.cmake)
 
 add_library(tensorshm_warnings INTERFACE)
 # g++ 12 sees overlaps and overflows in std::string that are not there.

@@ -19,11 +19,17 @@ CMAKE := cmake -G Ninja --log-level=WARNING -S . -DCMAKE_UNITY_BUILD=ON \
 	-DPython_EXECUTABLE=$$($(PYTHON) -c 'import sys; print(sys.executable)')
 PYTEST := $(PYTHON) -m pytest -q $(if $(K),-k "$(K)")
 STANDIN := LD_LIBRARY_PATH=$(CURDIR)/$(BUILD)/standin
+# The HIP shim's version, and what it lacks.
+SHIMS := 7.1: 6.4:stream-writes 5.2:export
+ON_SHIM = HIP_SHIM_VERSION=$${shim%:*} HIP_SHIM_LACKS=$${shim\#*:} \
+	LD_LIBRARY_PATH=$(CURDIR)/$(BUILD)/hip-shim:
+on_gpu = $(1) timeout 300 $(PYTEST) -n 8 -m 'not alone' $(2) || status=1; \
+	$(1) timeout 240 $(PYTEST) -m alone $(2) || status=1;
 CXX_FILES = $(shell find include src python integrations tests examples benchmarks cmake \
 	-name '*.cpp' -o -name '*.hpp' -o -name '*.cu')
 
-.PHONY: build build-tests demo test test-cpp test-python test-sanitizers test-install test-gpu \
-	bench gpu lint format clean
+.PHONY: build build-tests demo test test-cpp test-python test-hip test-sanitizers test-install \
+	test-gpu test-gpu-hip test-amd bench gpu lint format clean
 .NOTPARALLEL:
 
 build: $(BUILD_TOOLS)
@@ -38,14 +44,21 @@ build-tests: $(DEV_TOOLS)
 demo: build
 	$(PYTHON) examples/python/demo.py $(if $(MODEL),"$(MODEL)")
 
-test: lint test-cpp test-python test-sanitizers test-install
+test: lint test-cpp test-python test-hip test-sanitizers test-install
 
 test-cpp: build-tests
 	ctest --test-dir $(BUILD) --output-on-failure
 
+# Many of these tests wait more than they compute.
 test-python: build-tests
-	$(PYTEST) -n $(JOBS) tests/python tests/conformance
-	$(STANDIN) $(PYTEST) -n $(JOBS) tests/conformance --backend cuda
+	$(PYTEST) -n $$((2 * $(JOBS))) tests/python tests/conformance
+	$(STANDIN) $(PYTEST) -n $$((2 * $(JOBS))) tests/conformance --backend cuda
+
+test-hip: build-tests
+	set -e; for shim in $(SHIMS); do \
+		$(ON_SHIM)$(CURDIR)/$(BUILD)/standin \
+			$(PYTEST) -n $$((2 * $(JOBS))) tests/conformance --backend hip; \
+	done
 
 # Older sanitizer runtimes crash under the address randomisation of newer kernels.
 test-sanitizers: $(DEV_TOOLS)
@@ -65,15 +78,22 @@ test-install: build-tests
 test-gpu: build-tests
 	status=0; \
 	timeout 240 $(SITE)/tensorshm/bin/cpp_tests --gtest_brief=1 || status=1; \
-	timeout 240 $(PYTEST) -n 8 -m 'not alone' tests/gpu tests/conformance --backend cuda || status=1; \
-	timeout 240 $(PYTEST) -m alone tests/gpu tests/conformance --backend cuda || status=1; \
+	$(call on_gpu,,tests/gpu tests/conformance --backend cuda) \
 	exit $$status
+
+test-gpu-hip: build-tests
+	status=0; for shim in $(SHIMS); do \
+		$(call on_gpu,$(ON_SHIM)$$LD_LIBRARY_PATH,tests/conformance --backend hip) \
+	done; exit $$status
+
+test-amd: build-tests
+	status=0; $(call on_gpu,,tests/conformance --backend hip) exit $$status
 
 bench: build-tests
 	timeout 900 $(PYTHON) benchmarks/run.py $(ONLY)
 
 gpu:
-	$(MAKE) -k test-gpu bench
+	$(MAKE) -k test-gpu test-gpu-hip bench
 
 lint: build-tests
 	@clang-format --dry-run -Werror $(CXX_FILES)
@@ -100,5 +120,6 @@ clean:
 	touch $@
 
 .venv/.dev-tools: requirements-dev.txt .venv/.build-tools
+	[ -d "$${ROCM_PATH:-/opt/rocm}" ] || scripts/system-packages.sh libamdhip64-dev
 	$(PYTHON) -m pip install -q -r $<
 	touch $@

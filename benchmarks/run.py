@@ -11,7 +11,7 @@ from pathlib import Path
 import tensorshm
 from harness import PROGRAM
 
-NEED_A_GPU = ["entries", "load", "sharing", "frames", "live"]
+NEED_A_GPU = ["entries", "load", "sharing", "frames", "live", "hip"]
 EVERYWHERE = ["groups", "channels", "daemon"]
 
 

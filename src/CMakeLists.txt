@@ -1,6 +1,6 @@
 set(library_sources "")
-foreach(folder core os protocol backend backend/host memory memory/pool client formats ipc store channel
-    group)
+foreach(folder core os protocol backend backend/host backend/gpu memory memory/pool client formats
+    ipc store channel group)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   list(APPEND library_sources ${sources})
 endforeach()
@@ -14,12 +14,13 @@ target_link_libraries(tensorshm_internal INTERFACE
 add_library(tensorshm_objects OBJECT ${library_sources})
 target_link_libraries(tensorshm_objects PUBLIC tensorshm_internal)
 
+set(kernel_headers core/post.hpp backend/portable.hpp backend/strided.hpp backend/numbers.hpp
+  backend/signal.hpp backend/transfer.hpp)
+
 if(TENSORSHM_CUDA)
   add_executable(embed_ptx ${PROJECT_SOURCE_DIR}/cmake/embed_ptx.cpp)
   set_target_properties(embed_ptx PROPERTIES COMPILE_OPTIONS "" LINK_OPTIONS "")
   target_link_libraries(embed_ptx PRIVATE ${CMAKE_DL_LIBS})
-  set(kernel_headers core/post.hpp backend/portable.hpp backend/strided.hpp backend/numbers.hpp
-    backend/signal.hpp backend/transfer.hpp)
   tensorshm_embed_kernels(tensorshm_objects backend/kernels.cu ${kernel_headers})
   tensorshm_embed_kernels(tensorshm_objects backend/group_kernels.cu ${kernel_headers})
   file(GLOB sources CONFIGURE_DEPENDS backend/cuda/*.cpp)
@@ -28,6 +29,17 @@ if(TENSORSHM_CUDA)
   target_link_libraries(tensorshm_objects PRIVATE tensorshm_cuda_headers)
 else()
   target_sources(tensorshm_objects PRIVATE backend/cuda/absent.cpp)
+endif()
+
+if(TENSORSHM_HIP)
+  tensorshm_embed_source(tensorshm_objects backend/kernels.cu ${kernel_headers})
+  tensorshm_embed_source(tensorshm_objects backend/group_kernels.cu ${kernel_headers})
+  file(GLOB sources CONFIGURE_DEPENDS backend/hip/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "absent.cpp$")
+  target_sources(tensorshm_objects PRIVATE ${sources})
+  target_link_libraries(tensorshm_objects PRIVATE tensorshm_hip_headers)
+else()
+  target_sources(tensorshm_objects PRIVATE backend/hip/absent.cpp)
 endif()
 
 # One shared library, so that a process has one mapping table. It runs threads and fork handlers,

@@ -14,6 +14,18 @@ set_target_properties(standin_driver PROPERTIES
 add_executable(plain_exporter programs/plain_exporter.cpp)
 target_link_libraries(plain_exporter PRIVATE standin_driver tensorshm_cuda_headers)
 set_target_properties(plain_exporter PROPERTIES SKIP_BUILD_RPATH ON)
+if(TENSORSHM_HIP AND NOT TENSORSHM_SANITIZE)
+  # The same goes for this, which has the name of AMD's runtime.
+  file(GLOB sources CONFIGURE_DEPENDS hip_shim/*.cpp)
+  add_library(hip_shim SHARED ${sources})
+  target_link_libraries(hip_shim PRIVATE
+    standin_driver tensorshm_cuda_headers tensorshm_hip_headers tensorshm_warnings)
+  target_include_directories(hip_shim SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/src)
+  add_dependencies(hip_shim tensorshm_kernels tensorshm_group_kernels)
+  set_target_properties(hip_shim PROPERTIES
+    OUTPUT_NAME amdhip64 SOVERSION 7 CXX_VISIBILITY_PRESET default SKIP_BUILD_RPATH ON
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/hip-shim)
+endif()
 add_library(uses_plain_exporter INTERFACE)
 add_dependencies(uses_plain_exporter plain_exporter)
 target_include_directories(uses_plain_exporter INTERFACE .)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 import tensorshm
 from support.driver import DriverError
 from support.peers import Peer, eventually
-from support.rigs import make_rig
+from support.rigs import make_everything_transient, make_rig
 from support.system import cli, daemon_pids, segment_bytes
 
 sys.dont_write_bytecode = True
@@ -26,10 +26,16 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--backend",
-        choices=["host", "cuda"],
+        choices=["host", "cuda", "hip"],
         default="host",
-        help="cuda uses whichever libcuda.so.1 is found: the real one, or the stand-in",
+        help="cuda uses whichever libcuda.so.1 is found: the real one, or the stand-in. "
+        "hip likewise uses AMD's runtime, or the shim",
     )
+
+
+def pytest_configure(config):
+    if config.getoption("--backend") == "hip":
+        os.environ["TENSORSHM_GPU"] = "hip"
 
 
 @pytest.fixture
@@ -41,10 +47,16 @@ def backend(request):
 def rig(request, backend):
     rig = make_rig(backend)
     marks = {mark.name for mark in request.node.iter_markers()}
-    if not rig.is_gpu and marks & {"gpu", "two_gpus", "stream_flags"}:
+    if not rig.is_gpu and marks & {"gpu", "two_gpus"}:
         pytest.skip("the host has no streams or GPUs")
     if "two_gpus" in marks and rig.driver.device_count() < 2:
         pytest.skip("this machine has one GPU")
+    for mark in request.node.iter_markers("needs"):
+        if mark.args[0] not in rig.features:
+            pytest.skip(f"{rig.device} lacks {mark.args[0]}")
+    if "virtual_memory" not in rig.features:
+        os.environ["TEST_ALL_TRANSIENT"] = "1"
+        make_everything_transient()
     yield rig
     if rig.is_gpu:
         try:

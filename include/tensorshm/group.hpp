@@ -29,14 +29,15 @@ class GroupCore;
 /// One rank of a group of processes on this host. Every rank makes the same calls in the same
 /// order.
 ///
-/// On a GPU, a collective is queued on its stream, after this rank's earlier ones, and can be
-/// captured in a graph. The caller orders a graph's replays with other calls, and ends them before
-/// closing. On the host, a collective has finished when it returns.
+/// On a GPU, a collective is queued on its stream, after this rank's earlier ones, and its tensors
+/// must last until it has run. It can be captured in a graph: the caller then orders the replays
+/// with other calls, and makes none after close(). On the host, it has finished when it returns.
 ///
 /// A group fails for good when a rank ends, is too late, or makes another call than the rest. Waits
 /// then end with undefined results, and every call throws PeerLost, Timeout or Conflict.
 ///
-/// Thread-safe. Copies are the same rank, and destroying the last closes it, as a normal exit does.
+/// Thread-safe. Copies are the same rank. A normal exit closes it, and so does destroying the last
+/// copy, unless a graph may still use it.
 class TENSORSHM_API Group {
  public:
   /// Waits for every rank. Throws Conflict if the rank is taken or the size disagrees, and Timeout.
@@ -58,11 +59,12 @@ class TENSORSHM_API Group {
 
   void broadcast(StreamRef stream, const TensorView& tensor, int root = 0) const;
 
-  /// Waits for the collectives that this rank has queued, but not for replays of a graph, and
-  /// throws if the group has failed. Results on a GPU count only once it has returned.
+  /// Waits for this rank's collectives, or for the whole GPU if any was ever captured, and throws
+  /// if the group has failed. Results on a GPU count only once it has returned.
   void check() const;
 
-  /// Waits for this rank's collectives, and leaves. The other ranks can finish theirs.
+  /// Waits for this rank's collectives, and leaves. The other ranks can finish theirs. Throws
+  /// for a failure that may have spoiled a result and has not been reported.
   void close() const;
 
   const std::string& name() const noexcept;
@@ -71,6 +73,7 @@ class TENSORSHM_API Group {
   Device device() const noexcept;
 
  private:
+  friend class detail::GroupCore;
   std::shared_ptr<detail::GroupCore> core_;
 };
 

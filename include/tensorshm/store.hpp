@@ -63,6 +63,8 @@ struct GetOrCreateOptions {
   /// How long to wait for another caller that is making it.
   Seconds timeout = forever;
   Access access = Access::read;
+  /// As in PutOptions, for the caller that makes it.
+  bool transient = false;
 };
 
 struct RemoveOptions {

@@ -1,6 +1,7 @@
 #include "tensorshm/group.hpp"
 
 #include "bindings.hpp"
+#include "group/core.hpp"
 
 namespace tensorshm::python {
 namespace {
@@ -25,6 +26,7 @@ class Rank {
   }
 
   const Group* operator->() const { return &*group_; }
+  detail::GroupCore& core() const { return detail::GroupCore::of(*group_); }
 
  private:
   std::optional<Group> group_;
@@ -67,6 +69,14 @@ void bind_group(nb::module_& module) {
           WithoutGil())
       .def(
           "check", [](const Rank& self) { self->check(); }, WithoutGil())
+      .def("keep",
+           [](const Rank& self, Stream stream, nb::handle owner) {
+             const std::shared_ptr<void> kept = keep_alive(owner);
+             const Unlocked unlocked;
+             self.core().keep(to_stream(stream), kept);
+           })
+      .def(
+          "abandon", [](const Rank& self) { self.core().abandon(); }, WithoutGil())
       .def("close", [](const Rank& self) { self->close(); }, WithoutGil());
 }
 

@@ -84,6 +84,10 @@ void bind_sources(nb::module_& module) {
       },
       WithoutGil());
   module.def(
+      "gpu_features",
+      [](std::string_view device) { return features_of(backend_for(parse_device(device))); },
+      WithoutGil());
+  module.def(
       "resolve_device",
       [](std::optional<std::string_view> device) {
         const Backend& backend = backend_or_default(to_device(device));

@@ -91,9 +91,9 @@ Entry get_or_create(const Store& store, nb::handle name, const nb::callable& mak
     }
   };
   const Unlocked unlocked;
-  return store.get_or_create(
-      checked, call_make,
-      {wanted.device, wanted.metadata, replace, Seconds(timeout), to_access(false, may_write)});
+  return store.get_or_create(checked, call_make,
+                             {wanted.device, wanted.metadata, replace, Seconds(timeout),
+                              to_access(false, may_write), wanted.transient});
 }
 
 nb::list list(const Store& store, nb::handle prefix) {

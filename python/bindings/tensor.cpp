@@ -62,8 +62,9 @@ nb::object export_dlpack(const Tensor& tensor, std::optional<std::int64_t> strea
                          std::optional<Pair> max_version, std::optional<Pair> device,
                          std::optional<bool> copy) {
   const DeviceKind kind = tensor.device().kind;
-  if (stream && *stream != -1 &&
-      (kind == DeviceKind::cpu || *stream < 0 || (kind == DeviceKind::cuda && *stream == 0))) {
+  // The default stream is 1 for CUDA and 0 for ROCm, which has no 1 or 2.
+  const bool is_unknown = kind == DeviceKind::cuda ? stream == 0 : stream == 1 || stream == 2;
+  if (stream && *stream != -1 && (kind == DeviceKind::cpu || *stream < 0 || is_unknown)) {
     fail<InvalidArgument>("DLPack does not allow stream={} for a tensor on {}; pass None", *stream,
                           to_string(tensor.device()));
   }

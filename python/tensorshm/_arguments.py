@@ -63,6 +63,11 @@ def device_name(device: Any) -> str | None:
     raise InvalidArgument(f"unknown device {device!r}; write 'cpu', 'cuda' or 'cuda:1'")
 
 
+def torch_device_name(device: str) -> str:
+    """PyTorch calls AMD's GPUs "cuda" too."""
+    return device.replace("hip", "cuda")
+
+
 def stream_handle(stream: Any) -> int:
     handle = stream
     if hasattr(stream, "__cuda_stream__"):

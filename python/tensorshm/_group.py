@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any, Literal, NoReturn, TypeVar
 
 from . import _core
-from ._arguments import device_name, seconds, shape_and_dtype, stream_handle, whole_number
+from ._arguments import (
+    device_name,
+    package_of,
+    seconds,
+    shape_and_dtype,
+    stream_handle,
+    whole_number,
+)
 from ._errors import InvalidArgument
 from ._frameworks import FrameworkName, framework_named, framework_of, streams_in_use
 from ._pool import default_pool
@@ -15,6 +23,7 @@ from ._sources import Borrowed
 Reduction = Literal["sum", "min", "max"]
 _T = TypeVar("_T")
 _REDUCTIONS = ("sum", "min", "max")
+_ROLES = ("tensor", "out")
 
 
 class Group:
@@ -39,6 +48,7 @@ class Group:
             store, name, self._rank, self._size, device_name(device), seconds(timeout)
         )
         self._device = self._native.device()
+        self._gpu = int(self._device.partition(":")[2] or -1)
 
     @property
     def name(self) -> str:
@@ -63,37 +73,39 @@ class Group:
 
     def barrier(self, *, stream: Any = None) -> None:
         """Later work on `stream` sees what every rank's stream did before its barrier."""
-        self._native.barrier(self._current_stream() if stream is None else stream_handle(stream))
+        if stream is None:
+            stream = streams_in_use(self._gpu)[0] if self._gpu >= 0 else 0
+        self._native.barrier(stream_handle(stream))
 
     def all_reduce(self, tensor: _T, op: Reduction = "sum", *, stream: Any = None) -> _T:
         """Reduces in place, to the same bits on every rank, and returns `tensor`."""
         if op not in _REDUCTIONS:
             raise InvalidArgument(f"op must be 'sum', 'min' or 'max', not {op!r}")
-        borrowed = _borrow(stream, tensor, writes=True)
-        self._native.all_reduce(borrowed.stream, borrowed.sources[0], _REDUCTIONS.index(op))
+        self._run(self._native.all_reduce, stream, [tensor], True, _REDUCTIONS.index(op))
         return tensor
 
     def all_gather(self, tensor: Any, *, out: Any = None, stream: Any = None) -> Any:
         """Every rank's tensor, stacked along a new first dimension, in `out` or in a new tensor."""
         if out is not None:
-            borrowed = _borrow(stream, tensor, out, writes=True)
-            self._native.all_gather(borrowed.stream, *borrowed.sources)
+            self._run(self._native.all_gather, stream, [tensor, out], True)
             return out
-        borrowed = _borrow(stream, tensor, writes=False)
-        source, framework = borrowed.sources[0], framework_of(tensor)
-        if stream is None and self._device != "cpu":
-            stream = framework.current_stream(int(self._device.partition(":")[2]))
-        shape = self._size, *source.shape
-        out = default_pool(self._device).empty(shape, source.dtype, stream=stream)
-        target = _core.borrow_capsule(out.__dlpack__(stream=-1))
-        self._native.all_gather(borrowed.stream, source, target)
-        return framework.take(out)
+        framework, made = framework_of(tensor), []
+        own = framework.current_stream(self._gpu) if stream is None and self._gpu >= 0 else stream
+
+        def gather(handle: int, source: _core.Source) -> None:
+            shape = self._size, *source.shape
+            made.append(default_pool(self._device).empty(shape, source.dtype, stream=own))
+            self._native.all_gather(
+                handle, source, _core.borrow_capsule(made[0].__dlpack__(stream=-1))
+            )
+
+        self._run(gather, stream, [tensor], False)
+        return framework.take(made[0])
 
     def broadcast(self, tensor: _T, root: int = 0, *, stream: Any = None) -> _T:
         """Overwrites `tensor` with that of rank `root`, and returns it."""
         root = whole_number(root, "the root must be a rank", below=2**31)
-        borrowed = _borrow(stream, tensor, writes=root != self._rank)
-        self._native.broadcast(borrowed.stream, borrowed.sources[0], root)
+        self._run(self._native.broadcast, stream, [tensor], root != self._rank, root)
         return tensor
 
     def check(self) -> None:
@@ -101,19 +113,40 @@ class Group:
         self._native.check()
 
     def close(self) -> None:
-        """Waits for this rank's collectives, and leaves. Symmetric buffers stay valid."""
+        """Waits for this rank's collectives, and leaves. It raises a failure that may have spoiled
+        one, unless that was raised before. Symmetric buffers stay valid."""
         self._native.close()
 
-    def _current_stream(self) -> int:
-        if self._device == "cpu":
-            return 0
-        return streams_in_use(int(self._device.partition(":")[2]))[0]
+    def _run(
+        self, call: Callable[..., None], stream: Any, tensors: list[Any], writes: bool, *more: int
+    ) -> None:
+        """With `writes`, the last tensor is written to."""
+        # Those two reuse memory in the order of the current stream. Others might do so at once.
+        keep = stream is not None or any(package_of(it) not in ("torch", "cupy") for it in tensors)
+        if keep and stream is None and self._gpu >= 0:
+            stream = framework_of(tensors[-1]).current_stream(self._gpu)
+        borrowed = Borrowed(dict(zip(_ROLES, tensors, strict=False)), stream, in_place=writes)
+        jax = sys.modules.get("jax")
+        if writes and (
+            borrowed.sources[-1].read_only or (jax and isinstance(tensors[-1], jax.Array))
+        ):
+            raise InvalidArgument(
+                "the result is written in place, and the tensor is read-only; pass a writable copy"
+            )
+        call(borrowed.stream, *borrowed.sources, *more)
+        if keep and self._gpu >= 0:
+            self._native.keep(borrowed.stream, borrowed.sources)
 
     def __enter__(self) -> Group:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self.close() if exception[0] is None else self._native.abandon()
+
+    def __del__(self, system: Any = sys) -> None:
+        # A program that an exception has ended must not wait for the others.
+        if system.is_finalizing() and hasattr(system, "last_value") and hasattr(self, "_native"):
+            self._native.abandon()
 
     def __deepcopy__(self, memo: object) -> Group:
         return self  # So that a model that has it can be copied.
@@ -125,16 +158,3 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<tensorshm.Group {self._name!r}, rank {self._rank} of {self._size}>"
-
-
-def _borrow(stream: Any, *tensors: Any, writes: bool) -> Borrowed:
-    """With `writes`, the last tensor is written to."""
-    borrowed = Borrowed(
-        dict(zip(("tensor", "out"), tensors, strict=False)), stream, in_place=writes
-    )
-    jax = sys.modules.get("jax")
-    if writes and (borrowed.sources[-1].read_only or (jax and isinstance(tensors[-1], jax.Array))):
-        raise InvalidArgument(
-            "the result is written in place, and the tensor is read-only; pass a writable copy"
-        )
-    return borrowed

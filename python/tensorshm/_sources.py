@@ -11,7 +11,8 @@ from ._errors import Error, InvalidArgument, Unsupported
 
 BARE_KEY = "data"
 _UNORDERED = object()
-_DLPACK_GPUS = (2, 10, 13)  # CUDA, ROCm, and CUDA's managed memory.
+_DLPACK_ROCM = 10
+_DLPACK_GPUS = (2, 13, _DLPACK_ROCM)  # CUDA, and its managed memory.
 _ARRAY_KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
@@ -98,7 +99,8 @@ class Borrowed:
                 )
             # The producer makes this stream wait for its own. Other GPUs use their default stream.
             on_our_gpu = self._gpu in (None, gpu)
-            options["stream"] = (self.stream if on_our_gpu else 0) or LEGACY_STREAM
+            stream = (self.stream if on_our_gpu else 0) or LEGACY_STREAM
+            options["stream"] = 0 if kind == _DLPACK_ROCM and stream == LEGACY_STREAM else stream
         try:
             return _core.borrow_capsule(value.__dlpack__(max_version=(1, 1), **options))
         except TypeError:

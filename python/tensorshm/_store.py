@@ -116,10 +116,11 @@ class Store:
         *,
         device: Any = None,
         metadata: Mapping[str, str] | None = None,
+        transient: bool = False,
         if_version: int | None = None,
     ) -> int:
         """Publishes safetensors (a file, an index, a folder, a cached hub id) or a .npy file."""
-        options = put_options(device, metadata, if_version=if_version)
+        options = put_options(device, metadata, transient=transient, if_version=if_version)
         return self._native.load(name, encode_path(path), options)
 
     def save(self, name: str, path: PathLike) -> None:
@@ -148,6 +149,7 @@ class Store:
         device: Any = None,
         metadata: Mapping[str, str] | None = None,
         replace: bool = False,
+        transient: bool = False,
         timeout: float | None = None,
     ) -> Entry:
         """Opens `name`. If it is missing, one caller runs `make` and the others wait for it.
@@ -169,7 +171,7 @@ class Store:
         native = self._native.get_or_create(
             name,
             publish,
-            put_options(device, metadata),
+            put_options(device, metadata, transient=transient),
             bool(replace),
             seconds(timeout),
             chosen.may_write,

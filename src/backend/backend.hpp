@@ -21,6 +21,8 @@ struct StreamFacts {
   std::uint64_t id = 0;
   /// Whether using the stream would touch a graph capture.
   bool capturing = false;
+  /// The same for all streams of one capture. Zero where the driver does not tell.
+  std::uint64_t capture = 0;
 };
 
 /// A plain allocation, and its raw IPC handle.
@@ -30,6 +32,9 @@ struct RawAllocation {
   /// Tells it from a later allocation at the same address.
   std::uint64_t id = 0;
 };
+
+/// Where work can be made to wait for a flag.
+enum class FlagWaits : std::uint8_t { none, in_streams, in_graphs_too };
 
 /// The memory and the streams of one device. Back ends live as long as the process. Any thread may
 /// call anything, and finds its current device and its graph captures as they were.
@@ -52,6 +57,8 @@ class Backend {
 
   // Memory. A segment fills a part of a reservation; its descriptor keeps it alive anywhere.
 
+  /// If not, this part is of no use, and plain allocations with raw handles stand in for segments.
+  virtual bool exports_memory() = 0;
   /// Throws OutOfMemory if segments of this size in all cannot be had, where create() cannot tell.
   virtual void check_room(std::uint64_t /*bytes*/) {}
   virtual Range reserve(std::uint64_t bytes) = 0;
@@ -76,6 +83,9 @@ class Backend {
 
   // Raw handles, a second and weaker kind of segment: the memory ends with its exporter.
 
+  virtual RawAllocation allocate_raw(std::uint64_t bytes) = 0;
+  /// Waits for the whole GPU.
+  virtual void free_raw(Range range) noexcept = 0;
   /// Throws Unsupported, naming the allocator, if the memory has no such handle.
   virtual RawAllocation export_raw(const void* pointer) = 0;
   /// With peer access, if the memory is on another GPU.
@@ -123,8 +133,8 @@ class Backend {
   virtual void set_flag(StreamRef stream, std::uint32_t* flag, std::uint32_t value) = 0;
   /// The address at which this device's work reaches attached memory.
   virtual void* flags_on_device(void* flags) = 0;
-  virtual bool has_stream_flags() = 0;
-  /// Where it has: makes later work on `stream` wait until the flag, at such an address, is not
+  virtual FlagWaits flag_waits() = 0;
+  /// Where it can: makes later work on `stream` wait until the flag, at such an address, is not
   /// zero. Many driver calls block while a stream waits, so only groups do it, with a watchdog.
   virtual void await_flag(StreamRef stream, std::uint32_t* flag) = 0;
 

@@ -1,27 +1,55 @@
 #include "backend/devices.hpp"
 
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <atomic>
+#include <cstdlib>
 
 #include "backend/cuda/cuda.hpp"
-#include "backend/gpu_driver.hpp"
+#include "backend/gpu/driver.hpp"
+#include "backend/hip/hip.hpp"
 #include "backend/host/host.hpp"
 #include "core/fail.hpp"
+#include "core/text.hpp"
+#include "os/libraries.hpp"
 
 namespace tensorshm {
 namespace {
 
-GpuDriver& driver_for(DeviceKind kind) {
-  if (kind == DeviceKind::cuda) return cuda::driver();
-  fail<Unsupported>("this release has no HIP back end; use 'cuda' or 'cpu'");
+std::optional<DeviceKind> vendor_in_environment() {
+  const char* given = std::getenv("TENSORSHM_GPU");
+  const std::string_view name = given != nullptr ? given : "";
+  if (name.empty()) return std::nullopt;
+  if (name == "cuda" || name == "hip") return parse_device(name).kind;
+  fail<InvalidArgument>("TENSORSHM_GPU must be 'cuda' or 'hip', not {}", quote(name));
+}
+
+// Only a machine with an AMD GPU pays for loading that runtime, or has the choice to make.
+gpu::Driver& choose_driver() {
+  if (const auto kind = vendor_in_environment()) return gpu::Driver::of(*kind);
+  if (::access(hip::device_file, F_OK) != 0) return gpu::Driver::of(DeviceKind::cuda);
+  const bool has_rocm_framework = !os::find_loaded_library(hip::runtime_library).empty();
+  try {
+    return gpu::Driver::of(has_rocm_framework ? DeviceKind::hip : DeviceKind::cuda);
+  } catch (const Unsupported&) {
+    return gpu::Driver::of(has_rocm_framework ? DeviceKind::cuda : DeviceKind::hip);
+  }
+}
+
+/// ROCm's frameworks call their device "cuda", so that word stands for this process's own vendor.
+gpu::Driver& driver_for(DeviceKind kind) {
+  static std::atomic<DeviceKind> own{DeviceKind::cpu};
+  if (kind == DeviceKind::hip) return gpu::Driver::of(kind);
+  if (own == DeviceKind::cpu) own = choose_driver().kind();
+  return gpu::Driver::of(own);
 }
 
 }  // namespace
 
 Backend& backend_for(Device device) {
   if (!device.is_gpu()) return host::backend();
-  GpuDriver& driver = driver_for(device.kind);
+  const gpu::Driver& driver = driver_for(device.kind);
   const std::span<Backend* const> gpus = driver.devices();
   const int index = device.index == Device::current ? driver.current_index() : device.index;
   if (index < 0 || static_cast<std::size_t>(index) >= gpus.size()) {
@@ -44,8 +72,9 @@ Backend& backend_in_use() {
   // A forked child may have been left its parent's context, which it cannot use.
   static std::atomic<std::uint64_t> unusable_in{~std::uint64_t{0}};
   try {
-    if (cuda::has_current_context() && unusable_in != os::fork_generation())
+    if ((cuda::has_current_context() || hip::is_in_use()) && unusable_in != os::fork_generation()) {
       return backend_for(Device::cuda());
+    }
   } catch (const Error&) {
     unusable_in = os::fork_generation();
   }
@@ -65,7 +94,7 @@ Backend& backend_for(const Region& region) {
   std::vector<std::string> visible;
   std::string reason;
   try {
-    for (Backend* gpu : driver_for(region.kind).devices()) {
+    for (Backend* gpu : gpu::Driver::of(region.kind).devices()) {
       if (gpu->uuid() == region.device_uuid) return *gpu;
       visible.push_back(format_gpu_uuid(gpu->uuid()));
     }
@@ -73,8 +102,9 @@ Backend& backend_for(const Region& region) {
   } catch (const Unsupported& error) {
     reason = fmt::format("none ({})", error.what());
   }
-  fail<DeviceError>("it is on {}, and this process sees {}; add that GPU to CUDA_VISIBLE_DEVICES",
-                    format_gpu_uuid(region.device_uuid), reason);
+  fail<DeviceError>("it is on {}, and this process sees {}; add that GPU to {}_VISIBLE_DEVICES",
+                    format_gpu_uuid(region.device_uuid), reason,
+                    region.kind == DeviceKind::hip ? "HIP" : "CUDA");
 }
 
 std::string describe_device(const Region& region) {
@@ -87,8 +117,24 @@ std::string describe_device(const Region& region) {
 }
 
 Device device_of(DeviceKind kind, const void* pointer) {
-  const std::optional<int> index = driver_for(kind).index_of(pointer);
-  return index ? Device{kind, *index} : Device::cpu();
+  const gpu::Driver& driver = driver_for(kind);
+  const std::optional<int> index = driver.index_of(pointer);
+  return index ? Device{driver.kind(), *index} : Device::cpu();
+}
+
+std::vector<std::string> features_of(Backend& backend) {
+  std::vector<std::string> features;
+  if (backend.exports_memory()) features.emplace_back("virtual_memory");
+  if (backend.flag_waits() >= FlagWaits::in_streams) features.emplace_back("stream_waits");
+  if (backend.flag_waits() == FlagWaits::in_graphs_too) features.emplace_back("captured_waits");
+  return features;
+}
+
+void check_outlives_creator(Backend& backend, std::string_view what, std::string_view remedy) {
+  if (backend.exports_memory()) return;
+  fail<Unsupported>(
+      "{} cannot export virtual memory, so {} there would end with the process that made it; {}",
+      to_string(backend.device()), what, remedy);
 }
 
 }  // namespace tensorshm

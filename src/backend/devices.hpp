@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "backend/backend.hpp"
 
@@ -29,5 +30,13 @@ std::string describe_device(const Region& region);
 
 /// The GPU of the given kind whose memory `pointer` is in, or the host.
 TENSORSHM_API Device device_of(DeviceKind kind, const void* pointer);
+
+/// Which of "virtual_memory", "stream_waits" and "captured_waits" it has.
+TENSORSHM_API std::vector<std::string> features_of(Backend& backend);
+
+/// Throws Unsupported for a device whose shared memory ends with its creator.
+void check_outlives_creator(
+    Backend& backend, std::string_view what,
+    std::string_view remedy = "pass transient=True, and keep that process alive");
 
 }  // namespace tensorshm

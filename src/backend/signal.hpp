@@ -48,6 +48,7 @@ TENSORSHM_SHARED void send_signal(const Signal& signal) {
     store_shared<unsigned char>(inbox_byte(signal.posts[rank], signal.rank, step % 2), 1);
   }
   *signal.steps = step;
+  fence_shared();  // Whoever goes by the step may clear those bytes next.
   store_shared(own.step, step);
 }
 

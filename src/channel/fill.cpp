@@ -18,12 +18,6 @@ StreamRef copying_stream(Reserved& message, Backend& home, StreamRef stream) {
   return {};
 }
 
-void keep_until_copied(Backend& gpu, StreamRef stream, const std::shared_ptr<void>& owner) {
-  std::vector<Event> marks;
-  marks.emplace_back(gpu).record(stream);
-  release_after_work({}, std::move(marks), owner);
-}
-
 }  // namespace
 
 void fill(Reserved& message, Backend& home, StreamRef stream, const NamedViews& tensors,
@@ -47,7 +41,7 @@ void fill(Reserved& message, Backend& home, StreamRef stream, const NamedViews& 
       home.copy_strided(*own, message.data() + to.offset, plan_strided(view));
     }
   }
-  if (own && owner && home.device().is_gpu()) keep_until_copied(home, *own, owner);
+  if (own && owner && home.device().is_gpu()) keep_until_done(home, *own, owner);
   if (from_elsewhere.empty()) return;
   std::ranges::sort(from_elsewhere, {}, [](const Piece& piece) { return piece.to.offset; });
   try {

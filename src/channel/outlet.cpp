@@ -19,6 +19,7 @@ BlankRing::BlankRing(const SenderOptions& options, Backend* device) : device(dev
   Backend& home = device != nullptr ? *device : backend_for(Device::cpu());
   const Placement placement = home.placement();
   const bool broadcast = options.mode == ChannelMode::broadcast;
+  if (!broadcast && !options.transient) check_outlives_creator(home, "a queue's messages");
   // A page that a receiver has made private must not hide a neighbouring message from it.
   const std::uint64_t alignment_bytes =
       broadcast && !home.device().is_gpu() ? placement.granularity_bytes : tensor_alignment_bytes;

@@ -75,18 +75,42 @@ void ReceiverCore::open_rings(std::uint64_t up_to, Seconds timeout) {
       in_context(
           [this] { return "cannot open a sender's memory in channel " + quote(member_->name()); },
           [&, &fds = fds] {
-            parts.data =
-                Mapping::open(backend_for(region), region, std::span(fds).subspan(1), access);
-            mapped = channel::MappedRing::make(std::move(parts), fds[0]);
+            parts.data = map_unless_gone(parts.info, std::span(fds).subspan(1), access);
+            if (parts.data) mapped = channel::MappedRing::make(std::move(parts), fds[0]);
           });
     }
     lock.lock();
     check_open();
-    if (mapped) {
+    const bool is_there = mapped != nullptr;
+    if (is_there) {
       inlets_.emplace_back(std::move(mapped), options_.keep_last.value_or(0)).reader().refresh();
     }
     rings_seen_ = next.number;
     member_->hub().seats[protocol::seat_of(member_->ticket())].rings_seen.store(rings_seen_);
+    // A death is reported as any other is.
+    if (next.ring && !is_there &&
+        member_->hub().holder_of(next.ring->sender).presence != protocol::Presence::dead) {
+      fail<PeerLost>(
+          "a sender of channel {} exited before this receiver had opened its memory, and its "
+          "messages are lost; on a GPU that cannot export virtual memory, keep senders alive until "
+          "they have been heard",
+          quote(member_->name()));
+    }
+  }
+}
+
+// A raw handle ends with its exporter, which may be noticed a moment before its end is marked.
+std::shared_ptr<Mapping> ReceiverCore::map_unless_gone(const protocol::RingInfo& info,
+                                                       std::span<const os::Fd> segments,
+                                                       Access access) {
+  Backend& backend = backend_for(info.region);
+  try {
+    return Mapping::open(backend, info.region, segments, access);
+  } catch (const DeviceError&) {
+    const auto has_ended = [&] { return !member_->hub().holder_of(info.sender).is_active(); };
+    if (!info.region.raw || !os::poll_until(os::Deadline(std::chrono::seconds(1)), has_ended))
+      throw;
+    return nullptr;
   }
 }
 

@@ -56,6 +56,8 @@ class TENSORSHM_API ReceiverCore {
 
   void check_open() const;
   void refresh(Lock& lock, Seconds timeout);
+  std::shared_ptr<Mapping> map_unless_gone(const protocol::RingInfo& info,
+                                           std::span<const os::Fd> segments, Access access);
   void open_rings(std::uint64_t up_to, Seconds timeout);
   Prospect survey();
   os::Progress attempt(std::optional<StreamRef> stream, Seconds timeout, Outcome& outcome);

@@ -26,12 +26,17 @@ struct Region {
   std::uint64_t bytes = 0;
   std::uint64_t segment_bytes = 0;  ///< Of every segment but the last, which may be smaller.
   std::optional<RawHandle> raw{};
+  /// With a raw handle of our own making: its one descriptor is a token, and the exporter keeps the
+  /// memory while anybody has that open.
+  bool has_token = false;
 
   std::size_t segment_count() const {
-    return bytes == 0 || raw ? 0 : (bytes - 1) / segment_bytes + 1;
+    if (raw) return has_token ? 1 : 0;
+    return bytes == 0 ? 0 : (bytes - 1) / segment_bytes + 1;
   }
   static auto fields(auto& self) {
-    return std::tie(self.id, self.kind, self.device_uuid, self.bytes, self.segment_bytes, self.raw);
+    return std::tie(self.id, self.kind, self.device_uuid, self.bytes, self.segment_bytes, self.raw,
+                    self.has_token);
   }
 };
 

@@ -15,6 +15,7 @@ void GroupCore::or_give_up(const Work& work) {
     work();
   } catch (...) {
     seat_.give_up();
+    failure_was_told_ = true;
     throw;
   }
 }
@@ -22,6 +23,7 @@ void GroupCore::or_give_up(const Work& work) {
 GroupCore::GroupCore(const Store& store, std::string_view name, const GroupOptions& options)
     : backend_(backend_or_default(options.device)),
       last_call_(backend_),
+      last_captured_call_(backend_),
       seat_(store, name, options, device().kind) {
   or_give_up([this] { lockstep_.emplace(seat_, backend_, closing_); });
 }
@@ -47,11 +49,13 @@ StreamFacts GroupCore::check_stream(StreamRef stream) const {
     fail<InvalidArgument>("the stream is not one of {}, where the group is", to_string(device()));
   }
   const StreamFacts facts = backend_.inspect(stream);
-  if (facts.capturing && !lockstep_->waits_in_stream()) {
-    fail<Unsupported>("this rank of group {} waits on the host, so it cannot be captured: {}",
-                      quote(seat_.name()),
-                      backend_.has_stream_flags() ? "another rank shares its process and its GPU"
-                                                  : "its GPU's streams cannot wait for memory");
+  if (!facts.capturing) return facts;
+  if (backend_.flag_waits() != FlagWaits::in_graphs_too) {
+    fail<Unsupported>("collectives cannot be captured on {}, whose graphs cannot wait for memory",
+                      to_string(device()));
+  }
+  if (!lockstep_->waits_in_stream()) {
+    fail<Unsupported>("collectives cannot be captured while two ranks share a process and a GPU");
   }
   return facts;
 }
@@ -59,14 +63,20 @@ StreamFacts GroupCore::check_stream(StreamRef stream) const {
 void GroupCore::run(StreamRef stream, const Plan& plan) {
   const auto turn = take_turn();
   const StreamFacts facts = check_stream(stream);
-  seat_.check_complete();
+  tell_failure(true);
   if (!device().is_gpu() && stream != StreamRef{}) wait_for_stream(device(), stream);
-  was_captured_ |= facts.capturing;
+  if (facts.capturing) was_captured_ = true;
+  has_unchecked_ = device().is_gpu();
+  // A captured stream can wait only for events of its own capture.
+  Event& last = facts.capturing ? last_captured_call_ : last_call_;
+  const StreamFacts before =
+      std::exchange(facts.capturing ? last_captured_stream_ : last_stream_, facts);
   or_give_up([&] {
-    if (facts.capturing) return take_steps(stream, plan);
-    if (std::exchange(last_stream_id_, facts.id) != facts.id) last_call_.hold_up(stream);
+    if (before.id != facts.id && before.capture == facts.capture &&
+        before.capturing == facts.capturing)
+      last.hold_up(stream);
     take_steps(stream, plan);
-    last_call_.record(stream);
+    last.record(stream);
   });
 }
 
@@ -137,7 +147,7 @@ void GroupCore::broadcast(StreamRef stream, const TensorView& tensor, int root) 
 std::vector<Tensor> GroupCore::symmetric(const TensorSpec& spec) {
   const std::uint64_t bytes = check_spec(spec);
   const auto turn = take_turn();
-  seat_.check_complete();
+  tell_failure(true);
   std::shared_ptr<group::Buffers> buffers;
   or_give_up([&] {
     finish_all();
@@ -154,15 +164,40 @@ std::vector<Tensor> GroupCore::symmetric(const TensorSpec& spec) {
   return tensors;
 }
 
-void GroupCore::finish_all() {
-  last_call_.wait();
+void GroupCore::tell_failure(bool for_new_call) {
+  const bool before = std::exchange(failure_was_told_, true);
+  for_new_call ? seat_.check_complete() : seat_.check();
+  failure_was_told_ = before;
+}
+
+void GroupCore::finish_all(bool ends_on_closing) {
+  os::poll_until(os::Deadline(forever), [&] {
+    if (ends_on_closing) check_open();
+    return last_call_.reached() && !(was_captured_ && is_blocked());
+  });
   if (was_captured_) drain_now(backend_);  // Any stream may have replays.
 }
 
 void GroupCore::check() {
   const auto turn = take_turn();
-  last_call_.wait();
-  seat_.check();
+  finish_all();
+  tell_failure(false);
+  has_unchecked_ = was_captured_;
+}
+
+void GroupCore::keep(StreamRef stream, std::shared_ptr<void> owner) {
+  if (!device().is_gpu() || backend_.inspect(stream).capturing) return;
+  keep_until_done(backend_, stream, std::move(owner));
+}
+
+void GroupCore::abandon() {
+  if (!is_open()) return;
+  try {
+    if (is_blocked() || has_queued()) seat_.give_up();
+    close();
+  } catch (const Error&) {
+    seat_.give_up();
+  }
 }
 
 void GroupCore::close() {
@@ -171,15 +206,15 @@ void GroupCore::close() {
   seat_.board().bell.wake_all();
   const std::lock_guard turn(turn_);
   if (!lockstep_) return;
+  const bool may_hide_failure = has_unchecked_ && !failure_was_told_;
   const auto leave = [this] {
     seat_.leave();
     lockstep_.reset();
   };
   try {
-    or_give_up([this] {
-      finish_all();
-      group::fail_if_stuck(seat_.board(), seat_.rank(), seat_.size());
-    });
+    or_give_up([this] { finish_all(false); });
+    group::fail_if_stuck(seat_.board(), seat_.rank(), seat_.size());
+    if (may_hide_failure) seat_.check();
   } catch (...) {
     leave();
     throw;

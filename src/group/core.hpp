@@ -26,6 +26,13 @@ class GroupCore final : public PeerWaits {
   void broadcast(StreamRef stream, const TensorView& tensor, int root);
   void check();
   void close();
+  /// Closes without waiting for the others, who are told if a collective is left unfinished.
+  TENSORSHM_API void abandon();
+  /// Keeps `owner` until the work queued on `stream` by now is done.
+  TENSORSHM_API void keep(StreamRef stream, std::shared_ptr<void> owner);
+  bool is_open() const { return !closing_ && !inherited(); }
+  bool was_captured() const { return was_captured_; }
+  static GroupCore& of(const Group& group) { return *group.core_; }
 
   bool is_blocked() const override;
   bool has_queued() const override;
@@ -47,19 +54,24 @@ class GroupCore final : public PeerWaits {
   StreamFacts check_stream(StreamRef stream) const;
   void run(StreamRef stream, const Plan& plan);
   void take_steps(StreamRef stream, const Plan& plan);
-  void finish_all();
+  void finish_all(bool ends_on_closing = true);
+  void tell_failure(bool for_new_call);
   template <class Work>
   void or_give_up(const Work& work);
 
   os::ForkStamp stamp_;
   Backend& backend_;
   Event last_call_;
+  Event last_captured_call_;
   group::Seat seat_;
   std::atomic<bool> closing_{false};
   std::mutex turn_;
   std::optional<group::Lockstep> lockstep_;
-  std::uint64_t last_stream_id_ = 0;
-  bool was_captured_ = false;
+  StreamFacts last_stream_;
+  StreamFacts last_captured_stream_;
+  std::atomic<bool> was_captured_{false};
+  bool has_unchecked_ = false;
+  bool failure_was_told_ = false;
 };
 
 }  // namespace tensorshm::detail

@@ -10,6 +10,7 @@ namespace {
 struct OpenGroups {
   std::mutex mutex;
   std::vector<std::weak_ptr<detail::GroupCore>> groups;
+  std::vector<std::shared_ptr<detail::GroupCore>> kept_for_graphs;
 };
 
 void close_without_throwing(detail::GroupCore& core) noexcept {
@@ -26,6 +27,13 @@ void close_open_groups() {
   for (const auto& weak : open.groups) {
     if (const auto core = weak.lock()) close_without_throwing(*core);
   }
+}
+
+void drop_last_handle(std::shared_ptr<detail::GroupCore> core) {
+  if (!core->was_captured() || !core->is_open()) return close_without_throwing(*core);
+  OpenGroups& open = os::process_wide<OpenGroups>();
+  const std::lock_guard lock(open.mutex);
+  open.kept_for_graphs.push_back(std::move(core));
 }
 
 void close_at_exit(const std::shared_ptr<detail::GroupCore>& core) {
@@ -48,7 +56,7 @@ Group::Group(const Store& store, std::string_view name, const GroupOptions& opti
                                                 });
   // The releasing thread may hold the core for a moment, but only handles keep it open.
   core_ = {core.get(), [kept = core](detail::GroupCore* /*same*/) mutable {
-             close_without_throwing(*std::exchange(kept, nullptr));
+             drop_last_handle(std::exchange(kept, nullptr));
            }};
   if (core->device().is_gpu()) defer_drains_to(core);
   close_at_exit(core);

@@ -40,7 +40,7 @@ Lockstep::Lockstep(Seat& seat, Backend& backend, const std::atomic<bool>& closin
   stage(own_stream(backend), nothing);
   exchange(*stages_, "stage");
   // Streams of one process can share a hardware queue, where one rank's wait would stop the other.
-  waits_in_stream_ = backend.has_stream_flags() && !stages_->has_neighbour();
+  waits_in_stream_ = backend.flag_waits() != FlagWaits::none && !stages_->has_neighbour();
 }
 
 unsigned long long* Lockstep::steps() const {

@@ -1,5 +1,6 @@
 #include "group/operand.hpp"
 
+#include "backend/devices.hpp"
 #include "backend/gather.hpp"
 #include "core/fail.hpp"
 #include "core/shape.hpp"
@@ -29,11 +30,6 @@ Transfer::Number number_of(DType dtype) {
   }
 }
 
-bool is_on(const TensorView& view, Device device) {
-  return view.device.kind == device.kind &&
-         (view.device.index == device.index || view.device.index == Device::current);
-}
-
 }  // namespace
 
 Operand::Operand(const TensorView& view, Device device, Use use)
@@ -45,7 +41,7 @@ Operand::Operand(const TensorView& view, Device device, Use use)
   }
   job.tensor.word_bytes = 16;
   if (nbytes == 0) return;
-  if (!is_on(view, device)) {
+  if (backend_for(view.device).device() != device) {
     fail<InvalidArgument>("the tensor is on {} and the group on {}; move it there",
                           to_string(view.device), to_string(device));
   }

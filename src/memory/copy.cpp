@@ -36,7 +36,8 @@ class Scratch {
     if (bytes == 0) return;
     bytes = round_up(bytes, backend.granularity_bytes());
     std::vector<os::Fd> segments;
-    mapping_ = Mapping::create(backend, {.bytes = bytes, .segment_bytes = bytes}, segments);
+    Region region{.bytes = bytes, .segment_bytes = bytes};
+    mapping_ = Mapping::create(backend, region, segments);
   }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <iterator>
 
+#include "memory/publications.hpp"
 #include "memory/release.hpp"
 #include "memory/shared_table.hpp"
+#include "os/lease.hpp"
 
 namespace tensorshm {
 namespace {
@@ -36,9 +38,31 @@ Backend::Range Mapping::segment(std::size_t index) const {
   return range_.subspan(start, std::min(region_.segment_bytes, region_.bytes - start));
 }
 
-std::shared_ptr<Mapping> Mapping::create(Backend& backend, const Region& region,
+// The token makes it last as a segment does, though no longer than this process.
+std::shared_ptr<Mapping> Mapping::create_raw(Backend& backend, Region& region,
+                                             std::vector<os::Fd>& segments) {
+  release_unheld_publications();
+  finish_releases(os::Deadline(std::chrono::milliseconds(5)));  // Or old ones pile up in a loop.
+  const auto memory = std::make_shared<RawMapping>(backend, region.bytes);
+  os::Fd token = os::make_sealed_memfd("tensorshm-token", "raw");
+  os::Fd lease = os::take_lease(token, 0);
+  region.raw = memory->handle();
+  region.has_token = true;
+  std::shared_ptr<Mapping> mapping(new Mapping(backend, region));
+  const auto let_go = [&backend, kept = memory](void* /*nothing*/) mutable {
+    release_after_work({&backend}, {}, std::move(kept));
+  };
+  keep_while_leased(std::move(token), {nullptr, let_go}, {});
+  mapping->fill({&lease, 1}, Access::write);
+  segments.push_back(std::move(lease));
+  return mapping;
+}
+
+std::shared_ptr<Mapping> Mapping::create(Backend& backend, Region& region,
                                          std::vector<os::Fd>& segments) {
   const auto attempt = [&] {
+    if (region.bytes != 0 && !backend.exports_memory())
+      return create_raw(backend, region, segments);
     backend.check_room(region.bytes);
     std::shared_ptr<Mapping> mapping(new Mapping(backend, region));
     mapping->absent_in_children_ = true;
@@ -54,6 +78,10 @@ std::shared_ptr<Mapping> Mapping::create(Backend& backend, const Region& region,
   } catch (const OutOfMemory&) {
     // What this process has just dropped may be all that is missing.
     finish_releases(os::Deadline(std::chrono::seconds(5)));
+    if (!backend.exports_memory()) {
+      release_unheld_publications();
+      finish_releases(os::Deadline(std::chrono::seconds(5)));
+    }
     return attempt();
   }
 }
@@ -76,6 +104,11 @@ std::shared_ptr<Mapping> Mapping::reserve(Backend& backend, const Region& region
 }
 
 void Mapping::fill(std::span<const os::Fd> segments, Access access) {
+  if (raw_) {
+    if (segments.empty()) return;
+    token_ = os::MappedFile(segments[0]);
+    return token_.keep_from_children();
+  }
   vacate();
   for (; mapped_segments_ < segments.size(); ++mapped_segments_) {
     backend_.map(segment(mapped_segments_), segments[mapped_segments_], access);
@@ -88,7 +121,7 @@ void Mapping::vacate() noexcept {
 
 void Mapping::seal(const std::shared_ptr<Mapping>& mapping, std::span<const os::Fd> segments,
                    bool writable) {
-  for (std::size_t i = 0; i < segments.size(); ++i) {
+  for (std::size_t i = 0; i < segments.size() && !mapping->raw_; ++i) {
     mapping->backend_.seal(mapping->segment(i), segments[i], writable);
   }
   mapping->absent_in_children_ = mapping->backend_.device().is_gpu();

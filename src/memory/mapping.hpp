@@ -9,6 +9,7 @@
 #include "backend/backend.hpp"
 #include "core/manifest.hpp"
 #include "memory/raw.hpp"
+#include "os/memfd.hpp"
 
 namespace tensorshm {
 
@@ -16,8 +17,9 @@ namespace tensorshm {
 /// that GPU work may still use must go through release_after_work().
 class Mapping {
  public:
-  /// Allocates the region's segments, maps them for writing, and appends their descriptors.
-  static std::shared_ptr<Mapping> create(Backend& backend, const Region& region,
+  /// Allocates the region's segments, maps them for writing, and appends their descriptors. On a
+  /// device that cannot export them, the region gets a raw handle and a token.
+  static std::shared_ptr<Mapping> create(Backend& backend, Region& region,
                                          std::vector<os::Fd>& segments);
 
   /// The process's one mapping of the region with this access, made if there is none.
@@ -45,10 +47,13 @@ class Mapping {
 
  private:
   Mapping(Backend& backend, const Region& region);
+  static std::shared_ptr<Mapping> create_raw(Backend& backend, Region& region,
+                                             std::vector<os::Fd>& segments);
   Backend::Range segment(std::size_t index) const;
 
   Backend& backend_;
   Region region_;
+  os::MappedFile token_;  // It outlives the handle.
   std::optional<RawMapping> raw_;
   Backend::Range range_;
   std::size_t mapped_segments_ = 0;

@@ -13,6 +13,7 @@ namespace tensorshm {
 struct RawMapping::Opening {
   std::mutex mutex;
   std::size_t users = 0;
+  bool is_allocated_here = false;
   RawAllocation allocation;
 };
 
@@ -77,8 +78,18 @@ bool is_still_allocated(Backend& backend, const RawAllocation& allocation) {
 
 }  // namespace
 
-RawMapping::RawMapping(Backend& backend, const RawHandle& handle) : backend_(backend) {
-  if (const auto own = known_allocations().exported(handle)) {
+std::shared_ptr<RawMapping::Opening> RawMapping::find_opening(Backend& backend,
+                                                              const RawHandle& handle) {
+  using Openings = SharedTable<std::pair<RawHandle, Backend*>, Opening>;
+  return os::process_wide<Openings>().find_or_make({handle, &backend},
+                                                   [] { return std::make_shared<Opening>(); });
+}
+
+RawMapping::RawMapping(Backend& backend, const RawHandle& handle)
+    : backend_(backend), handle_(handle), opening_(find_opening(backend, handle)) {
+  std::unique_lock lock(opening_->mutex);
+  const auto own = opening_->users == 0 ? known_allocations().exported(handle) : std::nullopt;
+  if (own) {
     if (own->exporter != &backend) {
       fail<InvalidArgument>("this process exported the handle itself, on {}; open it there",
                             to_string(own->exporter->device()));
@@ -87,18 +98,29 @@ RawMapping::RawMapping(Backend& backend, const RawHandle& handle) : backend_(bac
       fail<InvalidArgument>("this process exported the handle, and has since freed its memory");
     }
     range_ = own->allocation.range;
+    lock.unlock();
+    opening_.reset();
     return;
   }
-  using Openings = SharedTable<std::pair<RawHandle, Backend*>, Opening>;
-  opening_ = os::process_wide<Openings>().find_or_make({handle, &backend},
-                                                       [] { return std::make_shared<Opening>(); });
-  const std::lock_guard lock(opening_->mutex);
   if (opening_->users == 0) {
     opening_->allocation = {handle, backend.open_raw(handle)};
+    opening_->is_allocated_here = false;
     known_allocations().add({opening_->allocation});
   }
   ++opening_->users;
   range_ = opening_->allocation.range;
+}
+
+RawMapping::RawMapping(Backend& backend, std::uint64_t bytes) : backend_(backend) {
+  const RawAllocation allocation = backend.allocate_raw(bytes);
+  handle_ = allocation.handle;
+  range_ = allocation.range;
+  opening_ = find_opening(backend, handle_);
+  const std::lock_guard lock(opening_->mutex);
+  opening_->allocation = allocation;
+  opening_->is_allocated_here = true;
+  ++opening_->users;
+  known_allocations().add({allocation, &backend});
 }
 
 RawMapping::~RawMapping() {
@@ -106,7 +128,7 @@ RawMapping::~RawMapping() {
   const std::lock_guard lock(opening_->mutex);
   if (--opening_->users != 0) return;
   known_allocations().forget(range_.data());
-  backend_.close_raw(range_);
+  opening_->is_allocated_here ? backend_.free_raw(range_) : backend_.close_raw(range_);
 }
 
 RawAllocation export_raw(Backend& backend, const void* address) {

@@ -14,17 +14,22 @@ namespace tensorshm {
 class RawMapping {
  public:
   RawMapping(Backend& backend, const RawHandle& handle);
+  /// Allocates. The memory is freed with the last mapping of it in this process.
+  RawMapping(Backend& backend, std::uint64_t bytes);
   RawMapping(const RawMapping&) = delete;
   RawMapping& operator=(const RawMapping&) = delete;
   ~RawMapping();
 
   Backend::Range range() const { return range_; }
+  const RawHandle& handle() const { return handle_; }
 
  private:
   struct Opening;
+  static std::shared_ptr<Opening> find_opening(Backend& backend, const RawHandle& handle);
 
   Backend& backend_;
-  std::shared_ptr<Opening> opening_;  // Null for memory that this process exported.
+  RawHandle handle_{};
+  std::shared_ptr<Opening> opening_;  // Null for a user's memory that this process exported.
   Backend::Range range_;
   os::ForkStamp stamp_;
 };

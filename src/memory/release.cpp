@@ -98,7 +98,7 @@ class Releaser {
         });
       }
     }
-    keep_trying([this] { wait_for_peers(); });
+    if (!gpus.empty()) keep_trying([this] { wait_for_peers(); });
     for (Backend* gpu : gpus) keep_trying([&] { drain(*gpu); });
     return !exiting_;
   }
@@ -152,6 +152,12 @@ void release_after_work(std::vector<Backend*> gpus, std::vector<Event> marks,
   } catch (const std::exception&) {
     // No thread could be started. The release stays queued, and the next one tries again.
   }
+}
+
+void keep_until_done(Backend& gpu, StreamRef stream, std::shared_ptr<void> owner) {
+  std::vector<Event> marks;
+  marks.emplace_back(gpu).record(stream);
+  release_after_work({}, std::move(marks), std::move(owner));
 }
 
 void defer_drains_to(std::weak_ptr<const PeerWaits> waits) {

@@ -18,6 +18,9 @@ namespace tensorshm {
 void release_after_work(std::vector<Backend*> gpus, std::vector<Event> marks,
                         std::shared_ptr<void> resources) noexcept;
 
+/// Keeps `owner` until the work that is queued on `stream` by now is done.
+void keep_until_done(Backend& gpu, StreamRef stream, std::shared_ptr<void> owner);
+
 /// Work that makes a stream wait for other processes.
 class PeerWaits {
  public:

@@ -13,6 +13,8 @@ Unpublished::Unpublished(const Store& store, std::string_view name, std::span<co
   complete_summary(summary, options);
   version_->usage.quiet = true;  // If an allocation fails, the others go before the error.
   for (Region& region : summary.regions) {
+    if (region.bytes != 0 && !options.transient)
+      check_outlives_creator(backend_for(region), "an entry");
     region.id = os::random_id();
     version_->add(Mapping::create(backend_for(region), region, segments_.emplace_back()));
   }

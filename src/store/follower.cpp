@@ -39,6 +39,11 @@ Manifest followable_manifest(const Fetched& fetched) {
         "be copied, or use get()",
         fetched.version());
   }
+  if (std::ranges::any_of(manifest.summary.regions, &Region::has_token)) {
+    fail<Unsupported>(
+        "its GPU cannot export virtual memory, so versions cannot take turns at fixed addresses; "
+        "use get(), or send_weights");
+  }
   return manifest;
 }
 

@@ -102,6 +102,7 @@ bool try_to_move(const Store& store, std::string_view name, Backend& target) {
     return it.kind == target.device().kind && it.device_uuid == target.uuid();
   };
   if (std::ranges::all_of(summary.regions, is_there)) return true;
+  check_outlives_creator(target, "an entry that is moved", "put a transient copy there");
   const Id id = fetched->current().id;
   std::optional<std::uint64_t> if_opens;
   if (summary.writable) {

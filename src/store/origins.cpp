@@ -107,7 +107,8 @@ MemoryOrigin OriginFinder::find_raw(const TensorView& view, std::uint64_t bytes)
   if (bytes > size - offset) fail<InvalidArgument>("it runs past the end of its allocation");
   const auto [known, is_new] = raw_ids_.try_emplace(allocation.handle);
   if (is_new) known->second = os::random_id();
-  return {{known->second, view.device.kind, backend.uuid(), size, size, allocation.handle}, offset};
+  return {{known->second, backend.device().kind, backend.uuid(), size, size, allocation.handle},
+          offset};
 }
 
 }  // namespace tensorshm

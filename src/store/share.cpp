@@ -80,6 +80,7 @@ class SharedVersion {
  private:
   void check(const MemoryOrigin& origin) const {
     if (origin.region.raw && !options_.transient) {
+      if (origin.region.has_token) check_outlives_creator(backend_for(origin.region), "an entry");
       fail<Unsupported>(
           "its memory comes from cudaMalloc (as with PyTorch's default allocator), which ends with "
           "its process; pass transient=True, or allocate it with tensorshm.Pool or under "
@@ -105,7 +106,7 @@ class SharedVersion {
     Backend& backend = backend_for(device);
     const auto [found, is_new] = empty_ids_.try_emplace(&backend);
     if (is_new) found->second = os::random_id();
-    return region_of({{found->second, device.kind, backend.uuid(), 0, 1}});
+    return region_of({{found->second, backend.device().kind, backend.uuid(), 0, 1}});
   }
 
   void add_source(const MappedVersion& version) {

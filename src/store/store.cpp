@@ -80,6 +80,7 @@ Entry Store::get_or_create(std::string_view name,
       make({.device = options.device,
             .metadata = options.metadata,
             .writable = options.access == Access::write,
+            .transient = options.transient,
             .if_version = seen_version});
     } catch (const Conflict&) {
       if (current_of(*client_, name) == before) throw;

@@ -21,6 +21,7 @@ def holder(store, rig, count, scribbles=False):
     yield
 
 
+@pytest.mark.needs("virtual_memory")
 def test_a_killed_senders_whole_messages_arrive_and_then_its_loss_is_told_once(store, rig, spawn):
     def sender(store, rig):
         tx = store.sender("c", device=rig.device)
@@ -111,6 +112,7 @@ def test_gpu_memory_that_a_dead_receiver_could_write_to_is_not_used_again(
         assert eventually(lambda: used_bytes() <= one_ring + contexts)
 
 
+@pytest.mark.needs("virtual_memory")
 @pytest.mark.gpu
 def test_a_sender_whose_gpu_faults_gets_an_error_and_counts_as_dead(store, rig, spawn):
     def sender(store, rig):
@@ -125,6 +127,8 @@ def test_a_sender_whose_gpu_faults_gets_an_error_and_counts_as_dead(store, rig, 
         except tensorshm.DeviceError:
             yield "told"
 
+    if rig.driver.is_amd:
+        pytest.skip("a fault ends the process on AMD")
     rx = store.receiver("c")
     assert spawn(sender).step() == "told"
     with pytest.raises(tensorshm.PeerLost):
@@ -193,8 +197,9 @@ def test_a_forked_child_of_a_gpu_process_sends_host_messages(store, spawn):
                 os._exit(0)
         yield os.waitpid(child, 0)[1]
 
+    rx = store.receiver("c")
     assert spawn(parent).step() == 0
-    assert len(list(store.receiver("c"))) == 2
+    assert len(list(rx)) == 2
 
 
 @pytest.mark.alone

@@ -126,7 +126,7 @@ def test_tensors_and_streams_of_another_gpu_are_ordered_too(store, rig):
         tx.send({"far": source, "near": rig.tensor(np.ones(4, "uint8"), 1)}, stream=stream)
         stream = rig.late_stream(0.3)
         with rx.recv(30, stream) as message:
-            assert message["far"].device == "cuda:1"
+            assert message["far"].device == f"{rig.kind}:1"
             assert [set(rig.read_bytes(tensor)) for tensor in message.values()] == [{7}, {1}]
         tx.send({}, timeout=30)
         with rig.on() as driver:

@@ -73,23 +73,25 @@ def test_a_reservation_that_raises_sends_nothing_and_keeps_no_space(store, rig):
 
 
 def test_open_reservations_are_sent_in_the_order_of_their_commits(store, rig):
+    rx = store.receiver("c")
     with store.sender("c", device=rig.device) as tx:
         first, second = (tx.reserve({"x": (4, "uint8")}) for _ in range(2))
         rig.fill(first["x"], 1)
         rig.fill(second["x"], 2)
         assert (second.commit(), first.commit()) == (0, 1)
-    assert values(rig, store.receiver("c")) == [2, 1]
+    assert values(rig, rx) == [2, 1]
 
 
 @pytest.mark.gpu
 def test_tensors_are_copied_to_the_device_that_the_first_of_them_decided(store, rig):
     on_host = np.arange(6, dtype="uint8")
     on_gpu = rig.tensor(on_host)
-    for first, device in ({"a": on_host, "b": on_gpu}, "cuda:0"), ({"a": on_host}, "cpu"):
+    for first, device in ({"a": on_host, "b": on_gpu}, rig.device), ({"a": on_host}, "cpu"):
+        rx = store.receiver(device)
         with store.sender(device) as tx:
             for tensors in {}, first, {"a": on_host[::2], "b": on_gpu, "c": on_host}:
                 tx.send(tensors)
-        messages = list(store.receiver(device))
+        messages = list(rx)
         assert [message.sequence for message in messages] == [0, 1, 2]
         assert {t.device for message in messages for t in message.values()} == {device}
         found = [list(rig.read_bytes(tensor)) for tensor in messages[2].values()]
@@ -143,6 +145,7 @@ def test_a_receiver_that_came_first_gets_all_of_senders_that_have_left(store, ri
     assert values(rig, rx) == [0, 1, 2]
 
 
+@pytest.mark.needs("virtual_memory")
 def test_a_queue_keeps_messages_for_a_receiver_that_comes_after_the_sender_exited(
     store, rig, spawn
 ):
@@ -162,7 +165,10 @@ def test_a_queue_keeps_messages_for_a_receiver_that_comes_after_the_sender_exite
     assert "c" not in store
 
 
-@pytest.mark.parametrize("how", ["transient", "removed", "broadcast"])
+@pytest.mark.parametrize(
+    "how",
+    ["transient", pytest.param("removed", marks=pytest.mark.needs("virtual_memory")), "broadcast"],
+)
 def test_other_messages_go_with_their_sender(store, rig, how):
     mode = "broadcast" if how == "broadcast" else "queue"
     with store.sender("c", device=rig.device, transient=how == "transient", mode=mode) as tx:
@@ -174,6 +180,7 @@ def test_other_messages_go_with_their_sender(store, rig, how):
         store.receiver("c").recv(0.01)
 
 
+@pytest.mark.needs("virtual_memory")
 def test_a_channel_ends_only_when_enough_senders_have_joined_and_all_have_closed(store):
     store.sender("c").close()  # It has nothing to send, and is gone before the receiver comes.
     rx = store.receiver("c", senders=2)

@@ -33,6 +33,7 @@ def test_with_no_device_a_draft_goes_to_the_gpu_if_there_is_one(store, rig):
     assert default == rig.device or (default, rig.device) == ("cuda:0", "cpu")
 
 
+@pytest.mark.needs("virtual_memory")
 def test_a_tensor_kept_from_a_draft_cannot_change_the_version(store, rig, spawn):
     def writer(store, rig):
         with store.create("a", {"k": (4, "uint8")}, device=rig.device) as draft:

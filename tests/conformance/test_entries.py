@@ -131,6 +131,7 @@ def test_writers_share_a_writable_entry(store, rig, spawn):
     assert rig.read(reader).tolist() == [7] * 4
 
 
+@pytest.mark.needs("virtual_memory")
 def test_a_write_through_a_readers_mapping_fails_in_that_process_alone(store, rig, spawn):
     def vandal(store, rig):
         tensor = store.get("a").tensor
@@ -151,7 +152,7 @@ def test_a_transient_entry_ends_with_its_publisher(store, rig, spawn, ending):
     def publisher(store, rig):
         for name in ("gone", "replaced"):
             store.put(name, b"abc", device=rig.device, transient=True)
-        store.put("kept", b"abc", device=rig.device)
+        store.put("kept", b"abc")
         store.close()
         yield
 

@@ -16,6 +16,8 @@ from support.system import cli, daemon_pid, is_running
 
 SIZE = 1 << 20
 
+pytestmark = pytest.mark.needs("virtual_memory")
+
 
 def publish(store, rig, value, size=SIZE, name="a"):
     arrays = {"x": np.full(size, value, "uint8"), "y": np.full(3, value, "uint8")}
@@ -220,7 +222,7 @@ def test_move_keeps_everything_but_the_place(store, rig):
     store.put("a", b"")
     store.put("a", arrays, metadata={"k": "v"})
     before = store.get("a")
-    for device in "cuda:0", "cuda:0", "cpu", "cuda:0":
+    for device in rig.device, rig.device, "cpu", rig.device:
         store.move("a", device) if device != "cpu" else cli(store.directory, "move", "a", "cpu")
         entry = store.get("a")
         assert (entry.version, entry.metadata, list(entry)) == (2, {"k": "v"}, list(arrays))
@@ -246,7 +248,7 @@ def test_models_take_turns_on_a_gpu_at_their_own_addresses(store, rig, used_byte
         assert used_bytes() < size
     for name in "abab":
         live, tensor, value = models[name]
-        with pytest.raises(tensorshm.Conflict, match="is on cpu, not cuda:0; move it back"):
+        with pytest.raises(tensorshm.Conflict, match=f"is on cpu, not {rig.device}; move it back"):
             live.refresh()
         store.move(name, rig.device)
         assert live.refresh() and (value_of(rig, [tensor]), live.version) == (value, 1)
@@ -256,7 +258,7 @@ def test_models_take_turns_on_a_gpu_at_their_own_addresses(store, rig, used_byte
 
 
 @pytest.mark.gpu
-def test_a_moved_entry_stays_transient_and_outlives_the_server(store, spawn):
+def test_a_moved_entry_stays_transient_and_outlives_the_server(store, rig, spawn):
     def owner(store, rig):
         yield store.put("a", b"abc", transient=True)
 
@@ -264,7 +266,7 @@ def test_a_moved_entry_stays_transient_and_outlives_the_server(store, spawn):
     peer.step()
     store.move("a", "cuda:0")
     os.kill(server := daemon_pid(store.directory), 9)
-    assert eventually(lambda: not is_running(server)) and store.list()[0].devices == ["cuda:0"]
+    assert eventually(lambda: not is_running(server)) and store.list()[0].devices == [rig.device]
     peer.kill()
     assert "a" not in store
 
@@ -318,7 +320,9 @@ def test_an_entry_on_several_devices_is_followed_and_gathered(store, rig):
     put(2)
     assert live.refresh() and value_of(rig, live.values()) == 2
     store.move("a", "cuda:1")
-    assert store.list()[0].devices == ["cuda:1"] and value_of(rig, store.get("a").values()) == 2
+    assert (
+        store.list()[0].devices == [f"{rig.kind}:1"] and value_of(rig, store.get("a").values()) == 2
+    )
     with pytest.raises(tensorshm.Conflict, match="gathered it from several devices"):
         live.refresh()
 

@@ -162,16 +162,27 @@ def test_a_group_goes_on_through_a_killed_server_and_sees_deaths_with_no_daemon(
 
 def test_ctrl_c_ends_a_wait(spawn):
     def interrupted(store, rig):
-        group = store.group("g", rank=0, size=2, device=rig.device)
         try:
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-            group.barrier()
-            group.check()
+            with store.group("g", rank=0, size=2, device=rig.device, timeout=None) as group:
+                threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+                group.barrier()
+                group.check()
         except KeyboardInterrupt:
             yield "interrupted"
 
-    waiter, _ = spawn(interrupted), spawn(obedient, 1, 2)
+    waiter, other = spawn(interrupted), spawn(obedient, 1, 2)
     assert waiter.step() == "interrupted"
+    other.step()
+    assert "was interrupted" in other.step("group.barrier()")[1]
+
+
+def test_leaving_a_with_block_raises_a_failure_that_nothing_has_reported(store, rig, spawn):
+    other = spawn(obedient, 1, 2)
+    group = store.group("g", rank=0, size=2, device=rig.device)
+    other.step()
+    threading.Timer(0.2, other.kill).start()
+    with pytest.raises(tensorshm.PeerLost, match="has died"), group:
+        group.barrier()
 
 
 def test_a_forked_child_neither_uses_nor_ends_its_parents_rank(spawn):
@@ -193,7 +204,7 @@ def test_a_forked_child_neither_uses_nor_ends_its_parents_rank(spawn):
     assert forker.step() == 0
 
 
-@pytest.mark.stream_flags
+@pytest.mark.needs("stream_waits")
 def test_dropping_memory_during_a_blocked_collective_holds_up_no_launch(spawn):
     def dropper(store, rig):
         group = store.group("g", rank=0, size=2, device=rig.device)

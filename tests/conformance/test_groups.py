@@ -3,6 +3,7 @@
 import concurrent.futures
 import hashlib
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -151,7 +152,7 @@ def test_a_collective_waits_for_its_stream_and_for_earlier_ones_on_other_streams
     assert step_all(run_ranks(spawn, 2, late)) == [{16}] * 2
 
 
-@pytest.mark.stream_flags
+@pytest.mark.needs("captured_waits")
 def test_replays_of_a_graph_meet_plain_calls_and_the_host_never_waits(spawn):
     def replay(store, rig, rank, size):
         group = store.group("g", rank=rank, size=size, device=rig.device)
@@ -166,7 +167,6 @@ def test_replays_of_a_graph_meet_plain_calls_and_the_host_never_waits(spawn):
             for i in range(30):
                 (call if i % 7 == rank else again)()
             yield driver.busy(stream)
-            driver.wait(stream)
         group.check()
         yield rig.read(tensor).item()
 
@@ -194,12 +194,40 @@ def test_ranks_on_two_gpus_use_peer_access_or_say_that_there_is_none(spawn, rig,
     if not are_peers and not rig.driver.is_standin:
         pytest.skip("needs the stand-in driver")
     results = step_all(
-        run_ranks(spawn, 2, across, env={} if are_peers else {"STANDIN_NO_PEER_ACCESS": "1"})
+        run_ranks(spawn, 2, across, env={} if are_peers else {"STANDIN_LACKS": "peer-access"})
     )
     if are_peers:
         assert results == [(f"{rig.kind}:0", [1, 20]), (f"{rig.kind}:1", [1, 20])]
     else:
         assert any("has no peer access" in message for message in results)
+
+
+@pytest.mark.needs("stream_waits")
+def test_a_tensor_that_is_dropped_at_once_lasts_until_its_collective_has_run(store, rig):
+    with store.group("g", rank=0, size=1, device=rig.device) as group:
+        tensor, stream = rig.tensor(np.ones(2)), rig.late_stream(0.3)
+        alive = weakref.ref(tensor)
+        group.all_reduce(tensor, stream=stream)
+        del tensor
+        with rig.on() as driver:
+            assert alive() is not None or not driver.busy(stream)
+        assert eventually(lambda: alive() is None)
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_its_group_or_the_capture_is_refused(store, rig):
+    group = store.group("g", rank=0, size=1, device=rig.device)
+    stream, capture = rig.late_stream(0), lambda: group.barrier(stream=stream)
+    with rig.on() as driver:
+        if "captured_waits" not in rig.features:
+            with pytest.raises(tensorshm.Unsupported, match="cannot be captured"):
+                driver.capture(stream, capture)
+            return
+        replay = driver.capture(stream, capture)
+        group = None
+        replay()
+        driver.wait(stream)
+    assert "at step 3" in cli(store.directory, "ls").stdout
 
 
 def test_a_refused_argument_leaves_the_group_working(store, rig):

@@ -60,6 +60,7 @@ def test_a_thousand_rounds_hold_only_a_few_versions(store, rig, used_bytes):
     assert len(descriptors(os.getpid())) <= before[1] + 8
 
 
+@pytest.mark.needs("virtual_memory")
 @pytest.mark.alone
 def test_a_writer_killed_at_any_moment_leaves_a_whole_version(store, rig, spawn, used_bytes):
     def writer(store, rig):
@@ -87,6 +88,7 @@ def test_a_writer_killed_at_any_moment_leaves_a_whole_version(store, rig, spawn,
     assert eventually(lambda: used_bytes() <= 0)
 
 
+@pytest.mark.needs("virtual_memory")
 @pytest.mark.parametrize("step", ["allocated", "half written", "written", "committed"])
 def test_a_writer_killed_at_each_step_leaves_the_old_version_or_the_new(store, rig, spawn, step):
     def writer(store, rig):

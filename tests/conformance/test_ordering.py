@@ -104,10 +104,12 @@ def test_a_consumer_may_call_the_deleter_without_the_gil(store, rig):
 def test_every_special_stream_value_is_handled_as_dlpack_says(store, rig):
     store.put("a", b"abc", device=rig.device)
     tensor = store.get("a").tensor
-    allowed = [None, -1, 1, 2, rig.late_stream(0)] if rig.is_gpu else [None, -1]
+    allowed = [None, -1]
+    if rig.is_gpu:
+        allowed += [rig.late_stream(0), *{"cuda": [1, 2], "hip": [0]}[rig.kind]]
     for stream in allowed:
         assert "dltensor" in repr(tensor.__dlpack__(stream=stream))
-    for stream in {0, 1, -2} - set(allowed):
+    for stream in {0, 1, 2, -2} - set(allowed):
         with pytest.raises(tensorshm.InvalidArgument, match="stream"):
             tensor.__dlpack__(stream=stream)
     with pytest.raises(BufferError):

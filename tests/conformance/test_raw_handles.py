@@ -57,7 +57,7 @@ def test_a_handle_opens_in_every_form_and_is_writable(rig, spawn):
 @pytest.mark.two_gpus
 def test_a_reader_on_another_gpu_works(rig, spawn):
     tensor = ipc.open(spawn(exporter).step(), 2, "int32", device="cuda:1")
-    assert (tensor.device, rig.read(tensor).tolist()) == ("cuda:1", [64, 65])
+    assert (tensor.device, rig.read(tensor).tolist()) == (f"{rig.kind}:1", [64, 65])
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,7 @@ def test_a_bad_handle_is_refused_before_the_driver_sees_it(raw, options, error, 
         ipc.open(raw, 1, "int32", **options)
 
 
+@pytest.mark.needs("virtual_memory")
 def test_memory_with_no_raw_handle_is_refused_by_its_allocator(rig):
     with pytest.raises(
         tensorshm.Unsupported, match="virtual memory" if rig.is_gpu else "host memory"

@@ -150,6 +150,7 @@ def republisher(store, rig, source, name):
     yield
 
 
+@pytest.mark.needs("virtual_memory")
 @pytest.mark.parametrize("made_by", ["pool", "copy", "draft"])
 def test_a_slice_outlives_its_republishers_and_its_sources_name(store, pool, rig, spawn, made_by):
     if made_by == "draft":
@@ -173,6 +174,7 @@ def test_a_slice_outlives_its_republishers_and_its_sources_name(store, pool, rig
     assert eventually(lambda: pool.stats().allocated_bytes == other.nbytes)
 
 
+@pytest.mark.needs("virtual_memory")
 def test_a_pools_entry_outlives_its_publisher(store, rig, spawn):
     def publisher(store, rig):
         tensor = tensorshm.default_pool(rig.device).empty(4, "uint8")
@@ -195,6 +197,8 @@ def test_what_cannot_be_shared_is_refused_with_the_reason(store, pool, rig):
         "negative stride": View(block, (3,), (-1,), 2),
         "'gone' that does not have that name": gone,
     }
+    if "virtual_memory" not in rig.features:
+        del cases["'gone' that does not have that name"]  # It is this process's plain memory.
     for reason, tensor in cases.items():
         with pytest.raises(tensorshm.Unsupported, match=f"'bad'.*{reason}"):
             store.put("a", {"good": block, "bad": tensor}, copy=False)

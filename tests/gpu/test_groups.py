@@ -46,6 +46,21 @@ def test_pytorch_captures_collectives_and_a_dead_rank_ends_a_replay(spawn):
     assert ranks[0].step() == 2
 
 
+def test_collectives_on_two_streams_of_one_capture_keep_their_order(store):
+    x, graph, side = torch.ones(1, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    out = torch.zeros(1, device="cuda")
+    torch.cuda._sleep(1)
+    with store.group("g", rank=0, size=1) as group:
+        with torch.cuda.graph(graph):
+            side.wait_stream(torch.cuda.current_stream())
+            torch.cuda._sleep(100_000_000)
+            group.all_reduce(x.add_(1))
+            group.all_gather(x, out=out, stream=side)
+            torch.cuda.current_stream().wait_stream(side)
+        graph.replay()
+    assert out.item() == 2
+
+
 def test_cupy_and_jax_take_part(spawn):
     def mixed(store, rig, rank, size):
         numbers = __import__(["cupy", "jax.numpy"][rank], fromlist=["arange"])

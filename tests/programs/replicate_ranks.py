@@ -1,4 +1,4 @@
-"""Under torchrun: replicate_ranks.py BACKEND DEVICE DIRECTORY..., with a directory for each rank."""
+"""Under torchrun: replicate_ranks.py BACKEND DEVICE DIRECTORY..., one for each rank."""
 
 import os
 import sys
@@ -31,7 +31,10 @@ def check_equal_everywhere(value):
 
 
 assert error_of(replicate, store, "missing")[0] == "NotFound"
-assert error_of(replicate, store, "model" if rank else "other")[0] in ("Conflict", "NotFound")
+assert error_of(replicate, store, "model" if rank else "other")[0] == "NotFound"
+assert error_of(replicate, store, "other" if rank else "model")[0] == "Conflict"
+assert error_of(replicate, store, "model", src=0 if rank != 1 else 2)[0] == "Conflict"
+assert error_of(replicate, store, "model", src=0 if rank != 1 else 9)[0] == "InvalidArgument"
 refused = error_of(replicate, store, "model", target="bad\n" if rank == 1 else None)
 assert refused[0] == "InvalidArgument", refused
 assert rank == 0 or directories[rank] == directories[0] or store.list() == []

@@ -43,8 +43,19 @@ def test_group_batch_norm_is_copied_and_saved_as_batch_norm_is(alone):
         pickle.dumps(layer)
     with pytest.raises(tensorshm.InvalidArgument, match=r"\(batch, 3, ...\)"):
         layer(torch.ones(2, 4, 1, 1))
-    with pytest.raises(tensorshm.InvalidArgument, match="store.group"):
+    with pytest.raises(tensorshm.InvalidArgument, match="must come from"):
         tensorshm.torch.GroupBatchNorm(3, None)
+
+
+def test_too_few_values_leave_the_running_statistics_alone(alone):
+    layer = tensorshm.torch.GroupBatchNorm(3, alone)
+    layer.bias = None
+    for count in 0, 1:
+        layer(torch.full((count, 3), 5.0, requires_grad=True)).sum().backward()
+    assert (layer.running_mean.tolist(), layer.running_var.tolist()) == ([0] * 3, [1] * 3)
+    assert layer.weight.grad.tolist() == [0] * 3
+    with pytest.raises(tensorshm.InvalidArgument, match="floating-point"):
+        layer(torch.ones(2, 3, dtype=torch.int32))
 
 
 def test_all_gather_gives_a_tensor_of_the_callers_framework(alone):

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <sstream>
 #include <string>
+#include <utility>
 
 #include "state.hpp"
 
@@ -45,6 +46,11 @@ State& state() {
   return *instance;
 }
 
+bool lacks(std::string_view feature) {
+  const char* listed = std::getenv("STANDIN_LACKS");
+  return listed != nullptr && std::string_view(listed).find(feature) != std::string_view::npos;
+}
+
 ThreadState& this_thread() {
   thread_local ThreadState instance;
   return instance;
@@ -82,15 +88,19 @@ CUresult cuInit(unsigned /*flags*/) {
   }
   if (state().contexts.empty()) return CUDA_ERROR_NO_DEVICE;
   state().initialised_in = ::getpid();
+  // These descriptors stand for the driver's own files, which the library keeps from children.
+  ::pthread_atfork([] { state().mutex.lock(); }, [] { state().mutex.unlock(); },
+                   [] {
+                     for (auto& [address, mapping] : state().mapped) {
+                       if (mapping.plain_fd >= 0) ::close(std::exchange(mapping.plain_fd, -1));
+                     }
+                     state().mutex.unlock();
+                   });
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetCount(int* count) {
   return with_device(0, [&](CUctx_st&) { *count = static_cast<int>(state().contexts.size()); });
-}
-
-CUresult cuDeviceGet(CUdevice* device, int ordinal) {
-  return with_device(ordinal, [&](CUctx_st&) { *device = ordinal; });
 }
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
@@ -99,12 +109,12 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute /*attribute*/, CUdevice device) {
-  const bool lacking = std::getenv("STANDIN_NO_VIRTUAL_MEMORY") != nullptr;
+  const bool lacking = lacks("export");
   return with_device(device, [&](CUctx_st&) { *value = lacking ? 0 : 1; });
 }
 
 CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
-  const bool lacking = device == peer || std::getenv("STANDIN_NO_PEER_ACCESS") != nullptr;
+  const bool lacking = device == peer || lacks("peer-access");
   return with_device(device, [&](CUctx_st&) { *can = lacking ? 0 : 1; });
 }
 
@@ -132,6 +142,12 @@ CUresult cuCtxPushCurrent(CUcontext context) {
     this_thread().stack.push_back(context);
     return CUDA_SUCCESS;
   });
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  if (!this_thread().stack.empty()) this_thread().stack.pop_back();
+  this_thread().stack.push_back(context);
+  return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPopCurrent(CUcontext* context) {

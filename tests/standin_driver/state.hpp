@@ -80,6 +80,9 @@ struct State {
 
 State& state();
 
+/// Whether STANDIN_LACKS lists it: "export", "peer-access", "stream-writes" or "stream-waits".
+bool lacks(std::string_view feature);
+
 using Lock = std::unique_lock<std::mutex>;
 
 struct ThreadState {

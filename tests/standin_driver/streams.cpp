@@ -202,6 +202,13 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
   });
 }
 
+// No capture here spans streams.
+CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                CUgraph*, const CUgraphNode**, size_t*) {
+  *id = reinterpret_cast<cuuint64_t>(handle);
+  return cuStreamIsCapturing(handle, status);
+}
+
 CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode /*mode*/) {
   return with_stream(handle, [](Lock&, CUstream stream) {
     stream->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;

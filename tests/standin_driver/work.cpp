@@ -194,6 +194,7 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
 CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value,
                               unsigned /*flags*/) {
   return enter(Needs::context, [&](Lock&) {
+    if (lacks("stream-writes")) return CUDA_ERROR_NOT_SUPPORTED;
     if (resolve(stream)->context != current_context()) return CUDA_ERROR_INVALID_CONTEXT;
     return launch(stream, [=, context = current_context()] {
       const Lock lock(state().mutex);
@@ -207,10 +208,10 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t v
 CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value,
                              unsigned flags) {
   return enter(Needs::context, [&](Lock&) {
-    if (flags != CU_STREAM_WAIT_VALUE_GEQ) return CUDA_ERROR_NOT_SUPPORTED;
+    if (flags != CU_STREAM_WAIT_VALUE_GEQ || lacks("stream-waits")) return CUDA_ERROR_NOT_SUPPORTED;
     return launch(stream, [=, flag = reinterpret_cast<cuuint32_t*>(address)] {
       for (check_pinned(flag); std::atomic_ref(*flag).load() < value; check_pinned(flag)) {
-        std::this_thread::sleep_for(std::chrono::microseconds(20));
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
       }
     });
   });

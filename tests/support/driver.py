@@ -25,6 +25,8 @@ class DriverError(RuntimeError):
 
 
 class Driver:
+    is_amd = False
+
     def __init__(self):
         self.library = ctypes.CDLL("libcuda.so.1")
         self.is_standin = hasattr(self.library, "standin_count")
@@ -58,7 +60,7 @@ class Driver:
         context = self._ask("cuDevicePrimaryCtxRetain", c_void_p, ordinal)
         self.call("cuCtxPushCurrent_v2", c_void_p(context))
 
-    def pop(self):
+    def pop(self, _previous=None):
         self._ask("cuCtxPopCurrent_v2", c_void_p)
 
     def free_bytes(self):

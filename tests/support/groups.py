@@ -1,6 +1,5 @@
 """What the tests of groups share."""
 
-import ml_dtypes
 import numpy as np
 
 REDUCIBLE = ["float16", "bfloat16", "float32", "float64", "int32", "int64"]
@@ -20,7 +19,9 @@ def step_all(ranks):
 
 def values(rank, count, dtype):
     """Any bits at all for 16-bit types and integers, so that every special case comes up."""
-    dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
+    if dtype == "bfloat16":
+        import ml_dtypes  # noqa: F401 (it is slow to import, and gives NumPy the name)
+    dtype = np.dtype(dtype)
     random = np.random.default_rng([rank, count])
     if dtype.itemsize == 2 or dtype.kind in "iu":
         return np.frombuffer(random.bytes(count * dtype.itemsize), dtype).copy()

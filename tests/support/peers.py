@@ -43,7 +43,7 @@ class Peer:
             stdout=subprocess.PIPE,
             stderr=self._errors,
             bufsize=0,
-            env={**os.environ, "PYTHONPATH": path, **(env or {})},
+            env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", **(env or {})},
         )
         self.pid = self.process.pid
         self._started = False
@@ -97,7 +97,7 @@ def _main():
 
     import tensorshm
 
-    from .rigs import make_rig
+    from .rigs import make_everything_transient, make_rig
 
     # A job in a shell's background starts with it ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -106,6 +106,8 @@ def _main():
     source, name, modules, arguments, directory, backend = pickle.load(sys.stdin.buffer)
     scope = {alias: importlib.import_module(module) for alias, module in modules.items()}
     exec(source, scope)
+    if os.environ.get("TEST_ALL_TRANSIENT"):
+        make_everything_transient()
     store = tensorshm.connect(directory) if directory else None
     # Kept until the interpreter ends, so that what the function holds is dropped during exit.
     steps = sys.peer_steps = scope[name](store, make_rig(backend), *arguments)

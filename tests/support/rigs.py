@@ -6,7 +6,10 @@ import functools
 
 import numpy as np
 
+import tensorshm
+
 from .driver import Driver
+from .hip_driver import HipDriver
 
 
 class _Rig:
@@ -28,6 +31,7 @@ class _Rig:
 class HostRig(_Rig):
     device = "cpu"
     is_gpu = False
+    features = frozenset({"virtual_memory"})
 
     def tensor(self, array):
         return array
@@ -70,24 +74,27 @@ class _GpuMemory:
 
 
 class GpuRig(_Rig):
-    kind = "cuda"
-    device = "cuda:0"
     is_gpu = True
 
-    def __init__(self):
+    def __init__(self, kind):
+        self.kind, self.device = kind, f"{kind}:0"
         self._uploaded = {}
 
     @functools.cached_property
     def driver(self):
-        return Driver()
+        return Driver() if self.kind == "cuda" else HipDriver()
+
+    @functools.cached_property
+    def features(self):
+        return set(tensorshm._core.gpu_features(self.device))
 
     @contextlib.contextmanager
     def on(self, ordinal=0):
-        self.driver.push(ordinal)
+        previous = self.driver.push(ordinal)
         try:
             yield self.driver
         finally:
-            self.driver.pop()
+            self.driver.pop(previous)
 
     def tensor(self, array, ordinal=0):
         base = array
@@ -158,4 +165,27 @@ class _HostView(np.ndarray):
 
 
 def make_rig(backend):
-    return HostRig() if backend == "host" else GpuRig()
+    return HostRig() if backend == "host" else GpuRig(backend)
+
+
+@functools.cache
+def make_everything_transient():
+    """For a GPU on which nothing outlives its creator, so that the other tests run there."""
+
+    def if_refused(method):
+        @functools.wraps(method)
+        def call(*arguments, **options):
+            try:
+                return method(*arguments, **options)
+            except tensorshm.Unsupported as error:
+                if "cannot export virtual memory" not in str(error) or "transient" in options:
+                    raise
+                return method(*arguments, **options, transient=True)
+
+        return call
+
+    for name in "put", "create", "load":
+        setattr(tensorshm.Store, name, if_refused(getattr(tensorshm.Store, name)))
+    for name in "get_or_create", "sender":
+        method = functools.partialmethod(getattr(tensorshm.Store, name), transient=True)
+        setattr(tensorshm.Store, name, method)

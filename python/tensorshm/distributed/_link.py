@@ -26,8 +26,6 @@ class Link:
             )
         #: The global rank of each member.
         self.ranks: list[int] = dist.get_process_group_ranks(group or dist.group.WORLD)
-        if src not in self.ranks:
-            raise InvalidArgument(f"src must be one of the group's ranks {self.ranks}, not {src!r}")
         self.rank, self.src, self._group = dist.get_rank(), src, group
         pairs = str(dist.get_backend_config(group)).split(",")
         self._backends = dict(pair.partition(":")[::2] for pair in pairs)

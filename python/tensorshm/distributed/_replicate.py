@@ -1,5 +1,6 @@
 """Decides who sends, who receives and what, and publishes the copies."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from .._errors import Conflict, InvalidArgument
 from .._frameworks import framework_named
 from .._store import Store
 from ._link import Link, peers_needed
-from ._stream import Run, broadcast, is_dense, offsets_of
+from ._stream import Broadcast, Run, is_dense, offsets_of
 
 #: Of the messages between ranks.
 _FORMAT = 1
@@ -35,40 +36,57 @@ def replicate(
     link = Link(group, src)
     is_source = link.rank == src
     target = name if target is None else target
+    draft: Draft | None = None
 
-    def prepare() -> tuple[str, Entry | None]:
+    def look() -> tuple[str, Entry | None]:
+        if src not in link.ranks:
+            raise InvalidArgument(f"src must be one of the group's ranks {link.ranks}, not {src!r}")
+        if not isinstance(name, str) or not isinstance(target, str):
+            raise InvalidArgument(f"a name must be a str, not {(name, target)!r}")
         if is_source and target != name:
             raise InvalidArgument("the source keeps its entry, and takes no other `target`")
-        if not isinstance(target, str):
-            raise InvalidArgument(f"a name must be a str, not {target!r}")
         return _core.daemon_id(store._native), store.get(name) if is_source else None
 
-    daemon, entry = link.together(prepare)
-    receives = _is_receiver(link, name, [daemon, target])
+    def prepare() -> list[Broadcast]:
+        nonlocal draft
+        if holder == src and not is_source and device is not None:
+            raise InvalidArgument(
+                "this rank shares the source's store; name its copy with `target`"
+            )
+        if holder == link.rank and not is_source:
+            draft = _make_draft(store, target, header, device)
+        return list(_broadcasts(link, entry if draft is None else draft, header))
+
+    daemon, entry = link.together(look)
+    holder = _find_holder(link, name, [daemon, target])
     header = link.announce(None if entry is None else _describe(entry))
-    draft = link.together(lambda: _make_draft(store, target, header, device) if receives else None)
+    broadcasts: list[Broadcast] = []
     try:
+        broadcasts = link.together(prepare)
         with peers_needed():
-            for on_gpu in False, True:
-                _send_part(link, entry if draft is None else draft, header, on_gpu)
+            while broadcasts:
+                broadcasts.pop().carry_out()
         link.gather(None)  # A collective that a death has ended may look finished.
         version = link.together(lambda: None if draft is None else draft.commit())
     finally:
+        broadcasts.clear()
         if draft is not None:
             draft.close()
     versions = link.gather([daemon, target, version if entry is None else entry.version])
     return next(int(it[2]) for it in versions if it[:2] == [daemon, target] and it[2] is not None)
 
 
-def _is_receiver(link: Link, name: str, place: list[str]) -> bool:
-    hellos = dict(zip(link.ranks, link.gather([_FORMAT, name, place]), strict=True))
+def _find_holder(link: Link, name: str, place: list[str]) -> int:
+    """The rank that has or receives the copy for this store and name."""
+    wanted = f"{name!r} from rank {link.src}"
+    hellos = dict(zip(link.ranks, link.gather([_FORMAT, wanted, place]), strict=True))
     for rank, hello in hellos.items():
         if hello[0] != _FORMAT:
             raise Conflict(f"rank {rank} has another release of tensorshm; use one on every host")
-        if hello[1] != name:
-            raise Conflict(f"rank {rank} replicates {hello[1]!r}, and rank {link.rank} {name!r}")
+        if hello[1] != wanted:
+            raise Conflict(f"rank {rank} replicates {hello[1]}, and rank {link.rank} {wanted}")
     there = [rank for rank, hello in hellos.items() if hello[2] == place]
-    return link.src not in there and link.rank == there[0]
+    return link.src if link.src in there else there[0]
 
 
 def _describe(entry: Entry) -> dict[str, Any]:
@@ -91,14 +109,15 @@ def _make_draft(store: Store, name: str, header: dict[str, Any], device: Any) ->
     return Draft(native, framework_named(None))
 
 
-def _send_part(link: Link, own: Any, header: dict[str, Any], on_gpu: bool) -> None:
-    """The tensors that the source has on GPUs, or those that it has on the host."""
-    sizes = {
-        key: nbytes
-        for key, *_, is_on_gpu, tied_to, nbytes in sorted(header["tensors"])
-        if is_on_gpu == on_gpu and tied_to is None and nbytes
-    }
-    if sizes:
-        offsets = offsets_of(list(sizes.values()))
-        run = None if own is None else Run([own[key] for key in sizes], offsets)
-        broadcast(link, run, offsets[-1], link.wire(on_gpu))
+def _broadcasts(link: Link, own: Any, header: dict[str, Any]) -> Iterator[Broadcast]:
+    """One for the tensors that the source has on GPUs, and one for those on its host."""
+    for on_gpu in False, True:
+        sizes = {
+            key: nbytes
+            for key, *_, is_on_gpu, tied_to, nbytes in sorted(header["tensors"])
+            if is_on_gpu == on_gpu and tied_to is None and nbytes
+        }
+        if sizes:
+            offsets = offsets_of(list(sizes.values()))
+            run = None if own is None else Run([own[key] for key in sizes], offsets)
+            yield Broadcast(link, run, offsets[-1], link.wire(on_gpu))

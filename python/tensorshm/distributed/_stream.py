@@ -37,7 +37,8 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def _bytes(tensor: _core.Tensor, nbytes: int) -> torch.Tensor:
-    return framework_named("torch").take(_core.bytes_from(tensor, nbytes))
+    flat: torch.Tensor = framework_named("torch").take(_core.bytes_from(tensor, nbytes))
+    return flat
 
 
 class Run:
@@ -81,39 +82,59 @@ class Run:
         return self._last[1]
 
 
-def broadcast(link: Link, run: Run | None, nbytes: int, wire: torch.device) -> None:
-    """A rank with no run only takes part. It returns once the bytes are in place."""
-    sends = link.rank == link.src
-    whole = None if run is None else run.whole
-    direct = whole if whole is not None and whole.device == wire else None
-    pin = wire.type == "cpu" and torch.cuda.is_initialized()
-    flying: collections.deque[tuple[Any, int, torch.Tensor]] = collections.deque()
+class Broadcast:
+    """One rank's part in sending a run. All that can fail on this rank alone is done up front."""
 
-    def land() -> torch.Tensor:
-        work, start, chunk = flying.popleft()
-        work.wait()
-        if run is not None and direct is None and not sends:
-            for at, part in run.parts(start, start + len(chunk)):
-                part.copy_(chunk[at : at + len(part)])
-        return chunk
+    def __init__(self, link: Link, run: Run | None, nbytes: int, wire: torch.device) -> None:
+        """A rank with no run only takes part."""
+        self._link, self._run, self._nbytes, self._wire = link, run, nbytes, wire
+        self._whole = None if run is None else run.whole
+        self._direct = (
+            self._whole if self._whole is not None and self._whole.device == wire else None
+        )
+        pin = wire.type == "cpu" and torch.cuda.is_initialized()
+        self._staging = [
+            torch.empty(min(CHUNK_BYTES, nbytes), dtype=torch.uint8, device=wire, pin_memory=pin)
+            for _ in range(0, nbytes if self._direct is None else 0, CHUNK_BYTES)[:IN_FLIGHT]
+        ]
 
-    for start in _populated(whole, nbytes, for_writing=not sends):
-        size = min(CHUNK_BYTES, nbytes - start)
-        spare = land() if len(flying) == IN_FLIGHT else None
-        if direct is not None:
-            chunk = direct[start : start + size]
-        elif spare is not None:
-            chunk = spare[:size]
-        else:
-            chunk = torch.zeros(size, dtype=torch.uint8, device=wire, pin_memory=pin)
-        if run is not None and direct is None and sends:
-            for at, part in run.parts(start, start + size):
-                chunk[at : at + len(part)].copy_(part)
-        flying.append((link.start_broadcast(chunk), start, chunk))
-    while flying:
-        land()
-    if wire.type != "cpu":
-        torch.cuda.current_stream(wire).synchronize()
+    def carry_out(self) -> None:
+        """Returns once the bytes are in place."""
+        sends = self._link.rank == self._link.src
+        flying: collections.deque[tuple[Any, int, torch.Tensor]] = collections.deque()
+
+        def land() -> None:
+            work, start, chunk = flying.popleft()
+            work.wait()
+            for staged, own in () if sends else self._pairs(start, chunk):
+                own.copy_(staged)
+
+        for start in _populated(self._whole, self._nbytes, for_writing=not sends):
+            if len(flying) == IN_FLIGHT:
+                land()
+            chunk = self._chunk(start)
+            for staged, own in self._pairs(start, chunk) if sends else ():
+                staged.copy_(own)
+            flying.append((self._link.start_broadcast(chunk), start, chunk))
+        while flying:
+            land()
+        if self._wire.type != "cpu":
+            torch.cuda.current_stream(self._wire).synchronize()
+
+    def _chunk(self, start: int) -> torch.Tensor:
+        if self._direct is not None:
+            return self._direct[start : start + CHUNK_BYTES]
+        chunk = self._staging[start // CHUNK_BYTES % IN_FLIGHT][: self._nbytes - start]
+        # The gaps between tensors would carry whatever this memory held before.
+        return chunk.zero_() if self._run is not None and self._whole is None else chunk
+
+    def _pairs(
+        self, start: int, chunk: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each part of a staged chunk, with this rank's own memory for it."""
+        if self._run is not None and self._direct is None:
+            for at, part in self._run.parts(start, start + len(chunk)):
+                yield chunk[at : at + len(part)], part
 
 
 def _populated(whole: torch.Tensor | None, nbytes: int, for_writing: bool) -> Iterator[int]:

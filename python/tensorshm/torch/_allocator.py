@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import _core, _pool
-from .._arguments import device_name
+from .._arguments import device_name, torch_device_name
 from .._errors import Unsupported
 
 _lock = threading.Lock()
@@ -58,14 +58,14 @@ def shared_allocations(device: Any = None) -> Iterator[None]:
     if name in entered:
         yield
         return
-    with _lock, torch.cuda.device(name):
+    with _lock, torch.cuda.device(torch_device_name(name)):
         torch.cuda.init()
         idle = _idle_caches.setdefault(name, [])
         cache = idle.pop() if idle else torch.cuda.MemPool(_allocator())
         _busy_caches.append(cache)
     entered.add(name)
     try:
-        with torch.cuda.use_mem_pool(cache, name):
+        with torch.cuda.use_mem_pool(cache, torch_device_name(name)):
             yield
     finally:
         entered.remove(name)

@@ -32,6 +32,8 @@ class GroupBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
         self.group = group
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
+        if not input.is_floating_point():
+            raise InvalidArgument(f"the input must have a floating-point type, not {input.dtype}")
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise InvalidArgument(
                 f"the input must have the shape (batch, {self.num_features}, ...), "
@@ -45,15 +47,19 @@ class GroupBatchNorm(torch.nn.modules.batchnorm._BatchNorm):
         with torch.no_grad():
             count, mean, variance = _joined_statistics(self.group, input)
             if self.track_running_stats:
-                self._track(mean, variance * count / (count - 1).clamp(min=1))
+                self._track(count, mean, variance)
             scale = (variance + self.eps).rsqrt()
-        return _Normalise.apply(input, self.weight, self.bias, mean, scale, count, self.group)
+        arguments = input, self.weight, self.bias, mean, scale, count.clamp(min=1), self.group
+        output: torch.Tensor = _Normalise.apply(*arguments)  # type: ignore[no-untyped-call]
+        return output
 
-    def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
-        self.num_batches_tracked += 1
-        weight = 1 / self.num_batches_tracked.double() if self.momentum is None else self.momentum
-        for running, value in (self.running_mean, mean), (self.running_var, variance):
-            running.copy_(running + (value - running) * weight)
+    def _track(self, count: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor) -> None:
+        batches = self.get_buffer("num_batches_tracked").add_(1)
+        weight = 1 / batches.double() if self.momentum is None else self.momentum
+        for name, value in ("running_mean", mean), ("running_var", variance * count / (count - 1)):
+            running = self.get_buffer(name)
+            # One value says nothing, and raising for it would make the host wait at every step.
+            running.copy_(torch.where(count > 1, running + (value - running) * weight, running))
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,10 +84,11 @@ def _joined_statistics(group: Group, input: torch.Tensor) -> tuple[torch.Tensor,
     counts, means, variances = group.all_gather(
         own, out=own.new_empty((group.size, *own.shape))
     ).unbind(1)
-    count = counts.sum(0).clamp(min=1)
-    mean = (counts * means).sum(0) / count
+    count = counts.sum(0)
+    shares = counts / count.clamp(min=1)
+    mean = (shares * means).sum(0)
     # A sum of squares would lose the variance of a feature with a large mean.
-    return count, mean, (counts * (variances + (means - mean).square())).sum(0) / count
+    return count, mean, (shares * (variances + (means - mean).square())).sum(0)
 
 
 def _standardised(input: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -114,5 +121,5 @@ class _Normalise(torch.autograd.Function):
         result = standard.mul_(_beside(-along, standard)).add_(gradient)
         result.sub_(_beside(offset, result))
         result.mul_(_beside(scale if weight is None else scale * weight, result))
-        of_weight, of_bias = (None, None) if weight is None else own.to(weight.dtype)
+        of_weight, of_bias = (own[i] if ctx.needs_input_grad[1 + i] else None for i in range(2))
         return result.to(input.dtype), of_weight, of_bias, None, None, None, None

@@ -11,7 +11,14 @@ from typing import Any, TypeVar
 import torch
 
 from .. import _core
-from .._arguments import PathLike, device_name, dtype_name, encode_path, put_options
+from .._arguments import (
+    PathLike,
+    device_name,
+    dtype_name,
+    encode_path,
+    put_options,
+    torch_device_name,
+)
 from .._errors import Conflict, InvalidArgument, NotFound, Unsupported
 from .._store import Store
 from ._modules import attach, compare_keys, module_tensors, own_buffers, slots_of
@@ -80,7 +87,9 @@ def from_pretrained(
         replace=True,
     ) as entry:
         stored = _renamed(model, dict(entry.items()))
-    if elsewhere := {str(tensor.device) for tensor in stored.values()} - {device}:
+    if elsewhere := {str(tensor.device) for tensor in stored.values()} - {
+        torch_device_name(device)
+    }:
         raise Conflict(
             f"{name!r} is on {', '.join(elsewhere)}, not {device}; pass that device, or a new name"
         )

@@ -4,7 +4,7 @@
 
 namespace tensorshm::cuda {
 
-GpuDriver& driver() {
+std::unique_ptr<gpu::Calls> open() {
   throw Unsupported("this build has no CUDA back end; `pip install .` builds one with no toolkit");
 }
 

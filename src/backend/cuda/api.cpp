@@ -24,26 +24,4 @@ Api::Api() {
 #undef TENSORSHM_RESOLVE
 }
 
-void Api::raise(CUresult result, std::string_view action) const {
-  const char* name = nullptr;
-  const char* meaning = nullptr;
-  cuGetErrorName(result, &name);
-  cuGetErrorString(result, &meaning);
-  ErrorCode code = ErrorCode::device;
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) code = ErrorCode::out_of_memory;
-  if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NO_DEVICE ||
-      result == CUDA_ERROR_STUB_LIBRARY || result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {
-    code = ErrorCode::unsupported;
-  }
-  throw_error(code, fmt::format("cannot {}: {} ({})", action,
-                                meaning != nullptr ? meaning : "unknown CUDA error",
-                                name != nullptr ? name : std::to_string(result)));
-}
-
-void throw_forked() {
-  fail<DeviceError>(
-      "CUDA cannot be used in a child that was forked after its parent initialised it; use the "
-      "'spawn' start method, or device='cpu'");
-}
-
 }  // namespace tensorshm::cuda

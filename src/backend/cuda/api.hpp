@@ -3,8 +3,6 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
-#include <string_view>
-
 // Each call with the version of its signature. None is above 12000, the oldest supported driver.
 #define TENSORSHM_CUDA_CALLS(X)            \
   X(cuCtxGetCurrent, 4000)                 \
@@ -13,7 +11,6 @@
   X(cuCtxPushCurrent, 4000)                \
   X(cuCtxSynchronize, 2000)                \
   X(cuDeviceCanAccessPeer, 4000)           \
-  X(cuDeviceGet, 2000)                     \
   X(cuDeviceGetAttribute, 2000)            \
   X(cuDeviceGetCount, 2000)                \
   X(cuDeviceGetUuid, 11040)                \
@@ -53,6 +50,7 @@
   X(cuModuleLoadData, 2000)                \
   X(cuPointerGetAttributes, 7000)          \
   X(cuStreamCreate, 2000)                  \
+  X(cuStreamGetCaptureInfo, 11030)         \
   X(cuStreamGetCtx, 9020)                  \
   X(cuStreamGetId, 12000)                  \
   X(cuStreamIsCapturing, 10000)            \
@@ -68,18 +66,10 @@ struct Api {
   /// Throws Unsupported if the driver is missing or too old.
   Api();
 
-  /// Throws "cannot <action>", as OutOfMemory, Unsupported or DeviceError, unless it succeeded.
-  void check(CUresult result, std::string_view action) const {
-    if (result != CUDA_SUCCESS) raise(result, action);
-  }
-  [[noreturn]] void raise(CUresult result, std::string_view action) const;
-
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared.
 #define TENSORSHM_DECLARE(name, version) PFN_##name##_v##version name = nullptr;
   TENSORSHM_CUDA_CALLS(TENSORSHM_DECLARE)
 #undef TENSORSHM_DECLARE
 };
-
-[[noreturn]] void throw_forked();
 
 }  // namespace tensorshm::cuda

@@ -1,12 +1,13 @@
 #pragma once
 
-#include "backend/gpu_driver.hpp"
+#include <memory>
+
+#include "backend/gpu/calls.hpp"
 
 namespace tensorshm::cuda {
 
-/// Loads and initialises the driver on first use. Throws Unsupported if there is no driver or no
-/// GPU, and DeviceError in a child that was forked after CUDA was initialised.
-GpuDriver& driver();
+/// Loads and initialises the driver. Throws Unsupported if there is none, or no GPU.
+std::unique_ptr<gpu::Calls> open();
 
 /// Of the calling thread. It neither loads nor initialises the driver.
 bool has_current_context();

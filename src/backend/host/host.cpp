@@ -37,6 +37,7 @@ class HostBackend final : public Backend {
   Id uuid() const override { return {}; }
   std::uint64_t granularity_bytes() override { return ::sysconf(_SC_PAGESIZE); }
 
+  bool exports_memory() override { return true; }
   void check_room(std::uint64_t bytes) override { check_available(bytes); }
 
   Range reserve(std::uint64_t bytes) override {
@@ -92,6 +93,8 @@ class HostBackend final : public Backend {
   void pin(Range /*range*/) override {}
   bool can_reach(Backend& /*peer*/) override { return true; }
 
+  RawAllocation allocate_raw(std::uint64_t /*bytes*/) override { throw_no_raw_handles(); }
+  void free_raw(Range /*range*/) noexcept override {}
   RawAllocation export_raw(const void* /*pointer*/) override { throw_no_raw_handles(); }
   Range open_raw(const RawHandle& /*handle*/) override { throw_no_raw_handles(); }
   void close_raw(Range /*range*/) noexcept override {}
@@ -129,7 +132,7 @@ class HostBackend final : public Backend {
     std::atomic_ref(*flag).store(value);
   }
   void* flags_on_device(void* flags) override { return flags; }
-  bool has_stream_flags() override { return false; }
+  FlagWaits flag_waits() override { return FlagWaits::none; }
   void await_flag(StreamRef /*stream*/, std::uint32_t* /*flag*/) override {
     fail<Unsupported>("the host has no streams");
   }

@@ -1,0 +1,54 @@
+#include "backend/gpu/driver.hpp"
+
+#include <array>
+
+#include "backend/cuda/cuda.hpp"
+#include "backend/gpu/device.hpp"
+#include "backend/gpu/host_flags.hpp"
+#include "backend/hip/hip.hpp"
+#include "core/fail.hpp"
+
+namespace tensorshm::gpu {
+
+Driver& Driver::of(DeviceKind kind) {
+  static std::array<std::atomic<Driver*>, 2> drivers{};
+  const bool is_hip = kind == DeviceKind::hip;
+  std::atomic<Driver*>& loaded = drivers[is_hip ? 1 : 0];
+  if (loaded.load(std::memory_order_acquire) == nullptr) {
+    struct Loading {
+      std::mutex mutex;
+    };
+    const std::lock_guard lock(os::process_wide<Loading>().mutex);
+    if (loaded.load() == nullptr) loaded = new Driver(is_hip ? hip::open() : cuda::open());
+  }
+  Driver& driver = *loaded.load(std::memory_order_acquire);
+  if (driver.stamp_.inherited()) throw_forked(driver.calls_->vendor().name);
+  return driver;
+}
+
+Driver::Driver(std::unique_ptr<Calls> calls) : calls_(std::move(calls)) {
+  // With these open in a child, a killed parent's kernels run on and its memory stays allocated.
+  os::drop_device_files_in_children(calls_->vendor().device_files);
+  stop_host_flags_at_exit();
+  for (int index = 0; index < calls_->device_count(); ++index) {
+    devices_.push_back(owned_.emplace_back(std::make_unique<GpuDevice>(*calls_, index)).get());
+  }
+}
+
+int Driver::index_of(StreamRef stream) const {
+  if (number_of_stream(stream) <= per_thread_stream) return current_index();
+  int index = 0;
+  calls_->check(calls_->device_of(stream, index), "find a stream's device");
+  return index;
+}
+
+std::optional<int> Driver::index_of(const void* pointer) const {
+  PointerFacts facts;
+  calls_->check(calls_->inspect(pointer, facts), "find a pointer's device");
+  if (facts.kind == PointerFacts::Kind::unknown) {
+    fail<InvalidArgument>("the data pointer is not in memory that {} knows", calls_->vendor().name);
+  }
+  return facts.kind == PointerFacts::Kind::host ? std::nullopt : std::optional(facts.device);
+}
+
+}  // namespace tensorshm::gpu

@@ -1,0 +1,121 @@
+"""What is HIP's alone: its versions, its spellings, and a machine with no AMD GPU."""
+
+import ctypes.util
+import os
+
+import numpy as np
+import pytest
+
+import tensorshm
+from support import groups
+from support.system import BUILD
+
+
+@pytest.fixture
+def backend():
+    return "hip"
+
+
+@pytest.fixture
+def rig():
+    """Only peers use a GPU."""
+
+
+@pytest.fixture
+def on_shim(spawn):
+    def start(function, **switches):
+        path = os.pathsep.join(str(BUILD / folder) for folder in ("hip-shim", "standin"))
+        env = {f"HIP_SHIM_{name.upper()}": value for name, value in switches.items()}
+        return spawn(function, env={"LD_LIBRARY_PATH": path, "TENSORSHM_GPU": "hip", **env}).step()
+
+    return start
+
+
+def round_trip(store, rig):
+    store.put("a", rig.tensor(np.arange(6, dtype="uint8")[::2]), transient=True)
+    yield "virtual_memory" in rig.features, rig.read_bytes(store.get("a").tensor)
+
+
+@pytest.mark.parametrize("version", ["5.2", "5.7", "6.4", "7.0", "7.1"])
+def test_each_versions_conventions_are_followed(on_shim, version):
+    assert on_shim(round_trip, version=version) == (True, bytes([0, 2, 4]))
+
+
+def test_a_runtime_whose_import_gives_other_memory_is_not_trusted(on_shim):
+    assert on_shim(round_trip, lacks="import") == (False, bytes([0, 2, 4]))
+
+
+@pytest.mark.parametrize("version", ["5.1", "8.0"])
+def test_an_unknown_version_is_refused_by_its_number(on_shim, version):
+    def user(store, rig):
+        yield groups.error_of(store.put, "a", b"abc", device="hip")
+
+    kind, message = on_shim(user, version=version)
+    assert kind == "Unsupported"
+    assert f"is HIP {version}" in message
+
+
+def test_gpus_with_no_uuid_are_told_apart(on_shim):
+    def user(store, rig):
+        for name in "01":
+            store.put(name, b"abc", device=f"hip:{name}")
+        yield [entry.devices for entry in store.list()]
+
+    assert on_shim(user, lacks="uuid") == [["hip:0"], ["hip:1"]]
+
+
+def test_rocm_frameworks_are_met_with_their_spelling_and_their_stream_rules(on_shim):
+    def user(store, rig):
+        import torch
+
+        for device in "hip", "cuda", "cuda:0", torch.device("cuda", 0), None:
+            with store.create("a", {"x": (3, "uint8")}, device=device):
+                pass
+            assert store.get("a")["x"].device == "hip:0"
+        tensor, asked = store.get("a")["x"], []
+
+        class RocmTensor:
+            __dlpack_device__ = tensor.__dlpack_device__
+
+            def __dlpack__(self, stream, **_):
+                asked.append(stream)
+                return tensor.__dlpack__(stream=stream)
+
+        side = rig.late_stream(0)
+        for stream in None, 0, side:
+            store.put("b", RocmTensor(), stream=stream)
+        yield tensor.__dlpack_device__(), asked == [0, 0, side]
+
+    assert on_shim(user) == ((10, 0), True)
+
+
+def test_a_failed_call_leaves_no_last_error_and_the_current_device_as_it_was(on_shim):
+    def user(store, rig):
+        with rig.on(1) as driver:
+            kind, _ = groups.error_of(tensorshm.ipc.open, b"x" * 64, 1, "uint8", device="hip:0")
+            yield kind, driver.library.hipGetLastError(), driver.push(1)
+
+    assert on_shim(user) == ("DeviceError", 0, 1)
+
+
+def test_with_amds_runtime_and_no_gpu_the_error_is_clear_and_the_host_works(spawn):
+    def user(store, rig):
+        refusal = groups.error_of(store.put, "a", b"abc", device="hip:0")
+        with store.create("a", {"x": (3, "uint8")}), store.sender("c") as tx:
+            tx.send(b"abc")
+        yield refusal, store.get("a")["x"].device, bytes(store.receiver("c").recv(30).tensor)
+
+    if ctypes.util.find_library("amdhip64") is None or os.path.exists("/dev/kfd"):
+        pytest.skip("needs AMD's runtime, and no AMD GPU")
+    peer = spawn(user, env={"TENSORSHM_GPU": "hip"})
+    (kind, message), *rest = peer.step()
+    assert (kind, rest) == ("Unsupported", ["cpu", b"abc"])
+    assert "HIP finds no AMD GPU" in message
+    peer.finish()
+
+
+def test_an_unknown_vendor_is_refused(spawn):
+    def user(store, rig):
+        yield groups.error_of(store.put, "a", b"abc", device="cuda")
+
+    assert "must be 'cuda' or 'hip'" in spawn(user, env={"TENSORSHM_GPU": "amd"}).step()[1]
