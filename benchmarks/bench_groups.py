@@ -1,5 +1,6 @@
 """Collectives between ranks that share a GPU, and replication between stores on loopback."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -20,25 +21,27 @@ from harness import PROGRAM, Row, Timing, measure, milliseconds, processes, time
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 #: Bytes, how many calls to time, and the target.
-REDUCTIONS = [("4 KiB", 4 << 10, 300, 2), ("16 MiB", 16 << 20, 40, 15)]
+REDUCTIONS = [("4 KiB", 4 << 10, 400, 2), ("16 MiB", 16 << 20, 60, 15)]
+QUEUED = 20
 ENTRY_BYTES = 1 << 30
 
 
-def time_reduction(reduce: Callable[[Any], Any], nbytes: int, calls: int) -> Timing:
-    """Each call is waited for. The values grow, so that a stale result would show."""
+def time_reduction(reduce: Callable[[Any], Any], nbytes: int, calls: int, queued: int) -> Timing:
+    """The host waits after every `queued` calls. Values grow, so that a stale one would show."""
     size = dist.get_world_size()
     tensor = torch.ones(nbytes // 4, device=DEVICE)
 
     def step(number: int) -> None:
-        if number % 20 == 0:
+        if number % QUEUED == 0:
             tensor.fill_(1)
             step.wanted = 1
         reduce(tensor)
-        wait_for(DEVICE)
         step.wanted *= size
+        if number % queued == queued - 1:
+            wait_for(DEVICE)
 
     dist.barrier()
-    timing = measure(calls // 2, 2, step)
+    timing = measure(calls // queued, queued, step)
     assert bool((tensor == step.wanted).all())
     return timing
 
@@ -82,10 +85,11 @@ def one_rank(rank: int, size: int, shared: str, folder: str) -> tuple[list[Any],
     with tensorshm.connect(shared).group("bench", rank=rank, size=size, device=DEVICE) as group:
         reductions = [
             [
-                time_reduction(reduce, nbytes, calls)
+                time_reduction(reduce, nbytes, calls, queued)
                 for reduce in (group.all_reduce, dist.all_reduce)
             ]
             for _, nbytes, calls, _ in REDUCTIONS
+            for queued in (QUEUED, 1)
         ]
         group.check()
     ways = {"host memory over gloo": (None, "cpu")}
@@ -134,10 +138,11 @@ def run(store: tensorshm.Store) -> Iterator[Row]:
     for size in 2, 4:
         with tempfile.TemporaryDirectory() as folder:
             reductions, replications = processes(size, one_rank, size, store.directory, folder)
-        for (label, *_, target), (ours, gloo) in zip(REDUCTIONS, reductions, strict=True):
+        cases = itertools.product(REDUCTIONS, [f"{QUEUED} queued", "each awaited"])
+        for ((label, *_, target), how), (ours, gloo) in zip(cases, reductions, strict=True):
             ratio = gloo.median / ours.median
             row = Row(
-                f"`all_reduce` of {label} on {DEVICE}, {size} ranks",
+                f"`all_reduce` of {label} on {DEVICE}, {size} ranks, {how}",
                 str(ours),
                 f"gloo {gloo}: {ratio:.1f}x",
             )

@@ -37,13 +37,20 @@ Tensor bytes_from(const Tensor& tensor, std::int64_t nbytes) {
                std::make_shared<Tensor>(tensor), tensor.writable());
 }
 
-/// Takes a range's page faults in one call. Where the kernel cannot, they come as it is used.
-void populate(std::uintptr_t address, std::size_t nbytes, bool for_writing) {
+/// It changes no byte of a shared mapping, so a kernel that refuses does no harm.
+void advise(std::uintptr_t address, std::size_t nbytes, int advice) {
+  const std::uintptr_t skipped = address % static_cast<std::uintptr_t>(::sysconf(_SC_PAGESIZE));
+  ::madvise(reinterpret_cast<void*>(address - skipped), nbytes + skipped, advice);
+}
+
+void map_pages(std::uintptr_t address, std::size_t nbytes, bool for_writing) {
   constexpr int populate_read = 22;  // Since Linux 5.14, and so not in every C library.
   constexpr int populate_write = 23;
-  const std::uintptr_t skipped = address % static_cast<std::uintptr_t>(::sysconf(_SC_PAGESIZE));
-  ::madvise(reinterpret_cast<void*>(address - skipped), nbytes + skipped,
-            for_writing ? populate_write : populate_read);
+  advise(address, nbytes, for_writing ? populate_write : populate_read);
+}
+
+void unmap_pages(std::uintptr_t address, std::size_t nbytes) {
+  advise(address, nbytes, MADV_DONTNEED);
 }
 
 }  // namespace
@@ -52,7 +59,8 @@ void bind_replica(nb::module_& module) {
   module.def("create_replica", create_replica, "store"_a, "name"_a.none(), "specs"_a, "places"_a,
              "options"_a);
   module.def("bytes_from", bytes_from);
-  module.def("populate", populate, WithoutGil());
+  module.def("map_pages", map_pages, WithoutGil());
+  module.def("unmap_pages", unmap_pages, WithoutGil());
   module.def(
       "daemon_id",
       [](const Store& store) { return fmt::format("{:02x}", fmt::join(daemon_id(store), "")); },

@@ -30,7 +30,7 @@ def check_equal_everywhere(value):
     assert values == [value] * len(directories), values
 
 
-assert error_of(replicate, store, "missing")[0] == "NotFound"
+assert error_of(replicate, store, "missing" * 30)[0] == "NotFound"
 assert error_of(replicate, store, "model" if rank else "other")[0] == "NotFound"
 assert error_of(replicate, store, "other" if rank else "model")[0] == "Conflict"
 assert error_of(replicate, store, "model", src=0 if rank != 1 else 2)[0] == "Conflict"

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,8 @@ import torch.distributed as dist
 from .. import _errors
 from .._errors import Error, InvalidArgument, PeerLost
 
-_T = TypeVar("_T")
+_SIZE_BYTES = 4
+_SHORT_BYTES = 256
 
 
 class Link:
@@ -40,55 +41,57 @@ class Link:
     def start_broadcast(self, data: torch.Tensor) -> Any:
         return dist.broadcast(data, self.src, self._group, async_op=True)
 
-    def announce(self, value: Any) -> Any:
-        """The source's value."""
-        own = self._encode(value) if self.rank == self.src else None
+    def announce(self, text: bytes, size: int) -> bytearray:
+        """The source's text, whose size every member knows."""
         with peers_needed():
-            size = torch.tensor([0 if own is None else len(own)], device=self.wire(False))
-            self.start_broadcast(size).wait()
-            data = size.new_empty(int(size), dtype=torch.uint8) if own is None else own
+            data = self._upload(text, size)
             self.start_broadcast(data).wait()
-            return _decode(data)
+            return _download(data)
 
-    def gather(self, value: Any) -> list[Any]:
-        """Each member's value. If all are None, it takes one round."""
-        own = self._encode(value)
-        with peers_needed():
-            size = torch.tensor([0 if value is None else len(own)], device=own.device)
-            sizes = torch.cat(self._all_gather(size)).tolist()
-            if not any(sizes):
-                return [None] * len(sizes)
-            padded = torch.nn.functional.pad(own, (0, max(sizes) - len(own)))
-            parts = zip(self._all_gather(padded), sizes, strict=True)
-            return [_decode(data[:size]) if size else None for data, size in parts]
+    def together(self, work: Callable[[], Any]) -> dict[int, Any]:
+        """Runs `work` on each member, and gives each one's result by its rank.
 
-    def together(self, work: Callable[[], _T]) -> _T:
-        """Runs `work` on each member. If it fails on any, it raises on all."""
+        If it fails on any, it raises on all.
+        """
         try:
             result = work()
         except Exception as error:
             with contextlib.suppress(PeerLost):
-                self.gather([type(error).__name__ if isinstance(error, Error) else "", str(error)])
+                self._gather([type(error).__name__ if isinstance(error, Error) else "", str(error)])
             raise
-        for rank, failure in zip(self.ranks, self.gather(None), strict=True):
+        outcomes = dict(zip(self.ranks, self._gather([None, result]), strict=True))
+        for rank, (failure, value) in outcomes.items():
             if failure is not None:
-                raise getattr(_errors, failure[0], PeerLost)(f"on rank {rank}: {failure[1]}")
-        return result
+                raise getattr(_errors, failure, PeerLost)(f"on rank {rank}: {value}")
+        return {rank: value for rank, (_, value) in outcomes.items()}
 
-    def _all_gather(self, own: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(own) for _ in self.ranks]
-        dist.all_gather(parts, own, self._group)
-        return parts
+    def _gather(self, value: Any) -> list[Any]:
+        """It takes a second round only for a long value."""
+        text = json.dumps(value).encode()
+        text = len(text).to_bytes(_SIZE_BYTES, "little") + text
+        with peers_needed():
+            parts = self._all_gather(text, _SHORT_BYTES)
+            ends = [_SIZE_BYTES + int.from_bytes(part[:_SIZE_BYTES], "little") for part in parts]
+            if max(ends) > _SHORT_BYTES:
+                parts = self._all_gather(text, max(ends))
+        return [json.loads(part[_SIZE_BYTES:end]) for part, end in zip(parts, ends, strict=True)]
 
-    def _encode(self, value: Any) -> torch.Tensor:
-        text = bytearray(json.dumps(value), "ascii")
-        return torch.frombuffer(text, dtype=torch.uint8).to(self.wire(False))
+    def _all_gather(self, text: bytes, size: int) -> list[bytearray]:
+        own = self._upload(text, size)
+        parts = own.new_empty((len(self.ranks), size))
+        dist.all_gather(list(parts), own, self._group)
+        joined = _download(parts.flatten())
+        return [joined[start : start + size] for start in range(0, len(joined), size)]
+
+    def _upload(self, text: bytes, size: int) -> torch.Tensor:
+        padded = bytearray(text[:size].ljust(size))
+        return torch.frombuffer(padded, dtype=torch.uint8).to(self.wire(False))
 
 
-def _decode(data: torch.Tensor) -> Any:
+def _download(data: torch.Tensor) -> bytearray:
     text = bytearray(len(data))
     torch.frombuffer(text, dtype=torch.uint8).copy_(data)
-    return json.loads(text)
+    return text
 
 
 @contextlib.contextmanager

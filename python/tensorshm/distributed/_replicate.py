@@ -1,5 +1,6 @@
 """Decides who sends, who receives and what, and publishes the copies."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,59 +35,82 @@ def replicate(
     tensors stay on the host and GPU tensors go to PyTorch's current GPU, unless `device` is given.
     """
     link = Link(group, src)
-    is_source = link.rank == src
-    target = name if target is None else target
-    draft: Draft | None = None
-
-    def look() -> tuple[str, Entry | None]:
-        if src not in link.ranks:
-            raise InvalidArgument(f"src must be one of the group's ranks {link.ranks}, not {src!r}")
-        if not isinstance(name, str) or not isinstance(target, str):
-            raise InvalidArgument(f"a name must be a str, not {(name, target)!r}")
-        if is_source and target != name:
-            raise InvalidArgument("the source keeps its entry, and takes no other `target`")
-        return _core.daemon_id(store._native), store.get(name) if is_source else None
-
-    def prepare() -> list[Broadcast]:
-        nonlocal draft
-        if holder == src and not is_source and device is not None:
-            raise InvalidArgument(
-                "this rank shares the source's store; name its copy with `target`"
-            )
-        if holder == link.rank and not is_source:
-            draft = _make_draft(store, target, header, device)
-        return list(_broadcasts(link, entry if draft is None else draft, header))
-
-    daemon, entry = link.together(look)
-    holder = _find_holder(link, name, [daemon, target])
-    header = link.announce(None if entry is None else _describe(entry))
-    broadcasts: list[Broadcast] = []
+    part = _Part(link, store, name, name if target is None else target, device)
     try:
-        broadcasts = link.together(prepare)
+        hellos = link.together(part.greet)
+        holder = part.find_holder(hellos)
+        header = json.loads(link.announce(part.header, hellos[src]["header_bytes"]))
+        link.together(lambda: part.prepare(holder, header))
         with peers_needed():
-            while broadcasts:
-                broadcasts.pop().carry_out()
-        link.gather(None)  # A collective that a death has ended may look finished.
-        version = link.together(lambda: None if draft is None else draft.commit())
+            part.carry_out()
+        link.together(lambda: None)  # A collective that a death has ended may look finished.
+        return int(link.together(part.publish)[holder])
     finally:
-        broadcasts.clear()
-        if draft is not None:
-            draft.close()
-    versions = link.gather([daemon, target, version if entry is None else entry.version])
-    return next(int(it[2]) for it in versions if it[:2] == [daemon, target] and it[2] is not None)
+        part.close()
 
 
-def _find_holder(link: Link, name: str, place: list[str]) -> int:
-    """The rank that has or receives the copy for this store and name."""
-    wanted = f"{name!r} from rank {link.src}"
-    hellos = dict(zip(link.ranks, link.gather([_FORMAT, wanted, place]), strict=True))
-    for rank, hello in hellos.items():
-        if hello[0] != _FORMAT:
-            raise Conflict(f"rank {rank} has another release of tensorshm; use one on every host")
-        if hello[1] != wanted:
-            raise Conflict(f"rank {rank} replicates {hello[1]}, and rank {link.rank} {wanted}")
-    there = [rank for rank, hello in hellos.items() if hello[2] == place]
-    return link.src if link.src in there else there[0]
+class _Part:
+    """One rank's part in it, step by step."""
+
+    def __init__(self, link: Link, store: Store, name: str, target: str, device: Any) -> None:
+        self._link, self._store, self._name, self._target = link, store, name, target
+        self._device = device
+        self._own: Entry | Draft | None = None
+        self._broadcasts: list[Broadcast] = []
+        self.header = b""
+
+    def greet(self) -> dict[str, Any]:
+        link, names = self._link, (self._name, self._target)
+        if link.src not in link.ranks:
+            raise InvalidArgument(f"src must be one of the ranks {link.ranks}, not {link.src!r}")
+        if not all(isinstance(it, str) for it in names):
+            raise InvalidArgument(f"a name must be a str, not one of {names!r}")
+        if link.rank == link.src:
+            if self._target != self._name:
+                raise InvalidArgument("the source keeps its entry, and takes no other `target`")
+            self._own = self._store.get(self._name)
+            self.header = json.dumps(_describe(self._own)).encode()
+        return {
+            "format": _FORMAT,
+            "wanted": f"{self._name!r} from rank {link.src}",
+            "place": [_core.daemon_id(self._store._native), self._target],
+            "header_bytes": len(self.header),
+        }
+
+    def find_holder(self, hellos: dict[int, Any]) -> int:
+        """The rank that has or receives the copy for this rank's store and name."""
+        link, own = self._link, hellos[self._link.rank]
+        for rank, hello in hellos.items():
+            if hello["format"] != _FORMAT:
+                raise Conflict(f"rank {rank} has another release of tensorshm; use one everywhere")
+            if (theirs := hello["wanted"]) != own["wanted"]:
+                raise Conflict(f"rank {rank} replicates {theirs}, and this one {own['wanted']}")
+        there = [rank for rank, hello in hellos.items() if hello["place"] == own["place"]]
+        return link.src if link.src in there else there[0]
+
+    def prepare(self, holder: int, header: dict[str, Any]) -> None:
+        link = self._link
+        if holder == link.src != link.rank and self._device is not None:
+            raise InvalidArgument(
+                "this rank shares the source's store; name a `target` for its copy"
+            )
+        if holder == link.rank != link.src:
+            self._own = _make_draft(self._store, self._target, header, self._device)
+        self._broadcasts = list(_broadcasts(link, self._own, header))
+
+    def carry_out(self) -> None:
+        while self._broadcasts:
+            self._broadcasts.pop().carry_out()
+
+    def publish(self) -> int | None:
+        if isinstance(self._own, Draft):
+            return self._own.commit()
+        return None if self._own is None else self._own.version
+
+    def close(self) -> None:
+        self._broadcasts.clear()
+        if self._own is not None:
+            self._own.close()
 
 
 def _describe(entry: Entry) -> dict[str, Any]:

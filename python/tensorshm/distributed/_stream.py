@@ -3,6 +3,7 @@
 import bisect
 import collections
 import concurrent.futures
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from .._frameworks import framework_named
 from ._link import Link
 
 CHUNK_BYTES = 32 << 20
+GPU_CHUNK_BYTES = 256 << 20
 IN_FLIGHT = 3
 _ALIGNMENT = 256
 
@@ -92,10 +94,11 @@ class Broadcast:
         self._direct = (
             self._whole if self._whole is not None and self._whole.device == wire else None
         )
+        self._chunk_bytes = size = CHUNK_BYTES if wire.type == "cpu" else GPU_CHUNK_BYTES
         pin = wire.type == "cpu" and torch.cuda.is_initialized()
         self._staging = [
-            torch.empty(min(CHUNK_BYTES, nbytes), dtype=torch.uint8, device=wire, pin_memory=pin)
-            for _ in range(0, nbytes if self._direct is None else 0, CHUNK_BYTES)[:IN_FLIGHT]
+            torch.empty(min(size, nbytes), dtype=torch.uint8, device=wire, pin_memory=pin)
+            for _ in range(0, nbytes if self._direct is None else 0, size)[:IN_FLIGHT]
         ]
 
     def carry_out(self) -> None:
@@ -103,28 +106,33 @@ class Broadcast:
         sends = self._link.rank == self._link.src
         flying: collections.deque[tuple[Any, int, torch.Tensor]] = collections.deque()
 
+        pager = _Pager(self._whole if self._wire.type == "cpu" else None, for_writing=not sends)
+
         def land() -> None:
             work, start, chunk = flying.popleft()
             work.wait()
             for staged, own in () if sends else self._pairs(start, chunk):
                 own.copy_(staged)
+            pager.leave(start)
 
-        for start in _populated(self._whole, self._nbytes, for_writing=not sends):
-            if len(flying) == IN_FLIGHT:
+        with contextlib.closing(pager):
+            for start in range(0, self._nbytes, self._chunk_bytes):
+                if len(flying) == IN_FLIGHT:
+                    land()
+                pager.reach(start)
+                chunk = self._chunk(start)
+                for staged, own in self._pairs(start, chunk) if sends else ():
+                    staged.copy_(own)
+                flying.append((self._link.start_broadcast(chunk), start, chunk))
+            while flying:
                 land()
-            chunk = self._chunk(start)
-            for staged, own in self._pairs(start, chunk) if sends else ():
-                staged.copy_(own)
-            flying.append((self._link.start_broadcast(chunk), start, chunk))
-        while flying:
-            land()
         if self._wire.type != "cpu":
             torch.cuda.current_stream(self._wire).synchronize()
 
     def _chunk(self, start: int) -> torch.Tensor:
         if self._direct is not None:
-            return self._direct[start : start + CHUNK_BYTES]
-        chunk = self._staging[start // CHUNK_BYTES % IN_FLIGHT][: self._nbytes - start]
+            return self._direct[start : start + self._chunk_bytes]
+        chunk = self._staging[start // self._chunk_bytes % IN_FLIGHT][: self._nbytes - start]
         # The gaps between tensors would carry whatever this memory held before.
         return chunk.zero_() if self._run is not None and self._whole is None else chunk
 
@@ -137,16 +145,31 @@ class Broadcast:
                 yield chunk[at : at + len(part)], part
 
 
-def _populated(whole: torch.Tensor | None, nbytes: int, for_writing: bool) -> Iterator[int]:
-    """The start of each chunk, once it has its pages. Faults would slow the transport's thread."""
-    starts = range(0, nbytes, CHUNK_BYTES)
-    if whole is None or whole.device.type != "cpu" or len(starts) == 1:
-        yield from starts
-        return
+class _Pager:
+    """Maps host memory's pages ahead of the transport, and unmaps them behind it, on other threads.
 
-    def populate(start: int) -> int:
-        _core.populate(whole.data_ptr() + start, min(CHUNK_BYTES, nbytes - start), for_writing)
-        return start
+    Doing so a page at a time, and all at the end, would each take as long as the transport does.
+    """
 
-    with concurrent.futures.ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as threads:
-        yield from threads.map(populate, starts)
+    def __init__(self, whole: torch.Tensor | None, for_writing: bool) -> None:
+        self._threads = concurrent.futures.ThreadPoolExecutor(min(6, len(os.sched_getaffinity(0))))
+        is_worth_it = whole is not None and whole.is_cpu and len(whole) > CHUNK_BYTES
+        self._chunks = whole.split(CHUNK_BYTES) if whole is not None and is_worth_it else ()
+        self._for_writing = for_writing
+        self._ahead: list[concurrent.futures.Future[None]] = []
+
+    def reach(self, start: int) -> None:
+        index = start // CHUNK_BYTES
+        for chunk in self._chunks[len(self._ahead) : index + 2 * IN_FLIGHT]:
+            arguments = chunk.data_ptr(), len(chunk), self._for_writing
+            self._ahead.append(self._threads.submit(_core.map_pages, *arguments))
+        if self._chunks:
+            self._ahead[index].result()
+
+    def leave(self, start: int) -> None:
+        if self._chunks:
+            chunk = self._chunks[start // CHUNK_BYTES]
+            self._threads.submit(_core.unmap_pages, chunk.data_ptr(), len(chunk))
+
+    def close(self) -> None:
+        self._threads.shutdown()
