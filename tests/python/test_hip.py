@@ -2,6 +2,8 @@
 
 import ctypes.util
 import os
+import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -112,6 +114,16 @@ def test_with_amds_runtime_and_no_gpu_the_error_is_clear_and_the_host_works(spaw
     assert (kind, rest) == ("Unsupported", ["cpu", b"abc"])
     assert "HIP finds no AMD GPU" in message
     peer.finish()
+
+
+@pytest.mark.parametrize("name", ["kernels", "group_kernels"])
+def test_the_source_that_hiprtc_is_given_compiles_with_no_other_file(name, tmp_path):
+    text = (BUILD / f"src/{name}_source.hpp").read_text()
+    (tmp_path / "alone.cu").write_text(text.partition('R"source(')[2].rpartition(')source"')[0])
+    [nvrtc] = re.findall(r"TENSORSHM_NVRTC:FILEPATH=(.*)", (BUILD / "CMakeCache.txt").read_text())
+    command = [BUILD / "src/embed_ptx", nvrtc, tmp_path / "alone.cu", tmp_path / "out.hpp"]
+    subprocess.run(command, check=True, env={"LD_LIBRARY_PATH": os.path.dirname(nvrtc)})
+    assert ".entry" in (tmp_path / "out.hpp").read_text()
 
 
 def test_an_unknown_vendor_is_refused(spawn):
