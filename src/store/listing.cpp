@@ -27,7 +27,7 @@ void for_each_listed(const Store& store, std::string_view prefix, const Visit& v
   }
 }
 
-EntryInfo describe(const protocol::Listed& listed, const os::Fd& manifest) {
+ListedVersion describe(const protocol::Listed& listed, const os::Fd& manifest) {
   ManifestSummary summary = Manifest::decode_summary(os::MappedFile(manifest).content());
   EntryInfo info{listed.name,
                  listed.version,
@@ -40,7 +40,7 @@ EntryInfo describe(const protocol::Listed& listed, const os::Fd& manifest) {
   std::ranges::sort(info.devices);
   info.devices.erase(std::ranges::unique(info.devices).begin(), info.devices.end());
   for (const auto& holder : listed.holders) info.holders.push_back({holder.pid, holder.command});
-  return info;
+  return {std::move(info), listed.current, std::move(summary.regions)};
 }
 
 }  // namespace
@@ -48,7 +48,7 @@ EntryInfo describe(const protocol::Listed& listed, const os::Fd& manifest) {
 std::vector<ListedVersion> list_versions(const Store& store, std::string_view prefix) {
   std::vector<ListedVersion> versions;
   for_each_listed(store, prefix, [&](const protocol::Listed& listed, const os::Fd& manifest) {
-    versions.push_back({describe(listed, manifest), listed.current});
+    versions.push_back(describe(listed, manifest));
     return true;
   });
   return versions;

@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/manifest.hpp"
 #include "tensorshm/store.hpp"
 
 namespace tensorshm {
@@ -10,6 +11,7 @@ namespace tensorshm {
 struct ListedVersion {
   EntryInfo info;
   bool current = true;  ///< Else it was replaced or removed, and somebody still holds it.
+  std::vector<Region> regions;
 };
 
 /// Sorted by name and version.

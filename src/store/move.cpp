@@ -29,7 +29,8 @@ std::string describe_occupants(const Store& store, Device device) {
   if (there.empty()) return fmt::format("No entry is on {}", to_string(device));
   std::ranges::sort(there, std::greater(), [](const auto& it) { return it.info.nbytes; });
   std::vector<std::string> parts;
-  for (const auto& [info, current] : std::span(there).first(std::min(there.size(), most_shown))) {
+  for (const auto& [info, current, regions] :
+       std::span(there).first(std::min(there.size(), most_shown))) {
     parts.push_back(fmt::format("{}{} ({}), held by {}", current ? "" : "an old copy of ",
                                 quote(info.name), format_bytes(info.nbytes),
                                 info.holders.empty() ? "its name alone" : describe_holders(info)));
