@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <map>
 #include <thread>
 
 #include "backend/devices.hpp"
@@ -15,15 +14,6 @@ namespace {
 using protocol::ChannelReport;
 using protocol::MemberReport;
 
-bool is_sender(const MemberReport& member) { return member.role == protocol::Role::sender; }
-
-std::vector<std::string> devices_of(const ChannelReport& report) {
-  std::vector<std::string> devices;
-  for (const Region& region : report.regions) devices.push_back(describe_device(region));
-  std::ranges::sort(devices);
-  return devices;
-}
-
 const char* mode_of(const ChannelReport& report) {
   if (!report.broadcast) return nullptr;
   return *report.broadcast ? "broadcast" : "queue";
@@ -35,29 +25,56 @@ std::string or_dash(const std::vector<std::string>& items, const char* separator
 
 }  // namespace
 
-std::vector<ListedChannel> measure_channels(const Store& store, std::string_view prefix) {
-  const os::Clock::time_point start = os::Clock::now();
-  std::vector<ChannelReport> reports = channel::list_channels(store, prefix);
-  std::map<Id, std::pair<std::uint64_t, std::uint64_t>> before;
-  for (const ChannelReport& report : reports) {
-    if (std::ranges::any_of(report.members, is_sender)) {
-      before[report.id] = {report.sent, report.sent_bytes};
-    }
-  }
-  if (!before.empty()) std::this_thread::sleep_for(std::chrono::milliseconds(250));
-  const double seconds = Seconds(os::Clock::now() - start).count();
-  if (!before.empty()) reports = channel::list_channels(store, prefix);
+bool is_sender(const MemberReport& member) { return member.role == protocol::Role::sender; }
 
+std::vector<std::string> devices_of(const ChannelReport& report) {
+  std::vector<std::string> devices;
+  for (const Region& region : report.regions) devices.push_back(describe_device(region));
+  std::ranges::sort(devices);
+  return devices;
+}
+
+std::vector<std::string> describe_members(const ChannelReport& report, bool senders) {
+  std::vector<std::string> members;
+  for (const MemberReport& member : report.members) {
+    if (is_sender(member) != senders) continue;
+    members.push_back(describe_process(member.process.pid, member.process.command) +
+                      (member.held == 0 ? "" : fmt::format(" holds {}", member.held)));
+  }
+  return members;
+}
+
+std::vector<ListedChannel> ChannelMeter::read(const Store& store, std::string_view prefix) {
+  const os::Clock::time_point now = os::Clock::now();
+  std::vector<ChannelReport> reports = channel::list_channels(store, prefix);
+  const double seconds = Seconds(now - std::exchange(read_at_, now)).count();
+  const auto rate = [seconds](std::uint64_t from, std::uint64_t to) {
+    return static_cast<double>(to - std::min(from, to)) / seconds;
+  };
+  const std::map<Id, Sent> before = std::exchange(sent_, {});
   std::vector<ListedChannel> channels;
   for (ChannelReport& report : reports) {
-    ListedChannel& listed = channels.emplace_back(ListedChannel{std::move(report)});
-    const auto earlier = before.find(listed.report.id);
-    if (earlier == before.end()) continue;
-    const auto [sent, sent_bytes] = earlier->second;
-    listed.messages_per_second = static_cast<double>(listed.report.sent - sent) / seconds;
-    listed.bytes_per_second = static_cast<double>(listed.report.sent_bytes - sent_bytes) / seconds;
+    const Sent sent = sent_[report.id] = {report.sent, report.sent_bytes};
+    const auto earlier = before.find(report.id);
+    const Sent from = earlier == before.end() ? sent : earlier->second;
+    channels.push_back(
+        {std::move(report), rate(from.messages, sent.messages), rate(from.bytes, sent.bytes)});
   }
   return channels;
+}
+
+std::vector<ListedChannel> ChannelMeter::measure(const Store& store, std::string_view prefix) {
+  std::vector<ListedChannel> channels = read(store, prefix);
+  const auto has_sender = [](const ListedChannel& listed) {
+    return std::ranges::any_of(listed.report.members, is_sender);
+  };
+  if (std::ranges::none_of(channels, has_sender)) return channels;
+  std::this_thread::sleep_for(std::chrono::milliseconds(250));
+  return read(store, prefix);
+}
+
+std::vector<ListedChannel> measure_channels(const Store& store, std::string_view prefix) {
+  return ChannelMeter().measure(store, prefix);
 }
 
 Json channel_as_json(const ListedChannel& listed) {
@@ -99,20 +116,14 @@ std::vector<Row> channels_as_rows(const std::vector<ListedChannel>& channels) {
   std::vector<Row> rows{{"CHANNEL", "MODE", "DEVICE", "WAITING", "RATE", "SENT", "DROPPED", "LOST",
                          "SENDERS", "RECEIVERS"}};
   for (const auto& [report, messages_per_second, bytes_per_second] : channels) {
-    std::vector<std::string> senders;
-    std::vector<std::string> receivers;
-    for (const MemberReport& member : report.members) {
-      (is_sender(member) ? senders : receivers)
-          .push_back(describe_process(member.process.pid, member.process.command) +
-                     (member.held == 0 ? "" : fmt::format(" holds {}", member.held)));
-    }
     rows.push_back({report.name, report.broadcast ? mode_of(report) : "-",
                     or_dash(devices_of(report), ","),
                     fmt::format("{} of {}", report.waiting, report.depth),
                     fmt::format("{:.0f}/s, {}/s", messages_per_second,
                                 format_bytes(static_cast<std::uint64_t>(bytes_per_second))),
                     std::to_string(report.sent), std::to_string(report.dropped),
-                    std::to_string(report.lost), or_dash(senders, ", "), or_dash(receivers, ", ")});
+                    std::to_string(report.lost), or_dash(describe_members(report, true), ", "),
+                    or_dash(describe_members(report, false), ", ")});
   }
   return rows;
 }

@@ -39,6 +39,8 @@ int run_show(const Arguments& arguments);
 int run_save(const Arguments& arguments);
 int run_move(const Arguments& arguments);
 int run_rm(const Arguments& arguments);
+int run_top(const Arguments& arguments);
+int run_metrics(const Arguments& arguments);
 int run_serve(const Arguments& arguments);
 int run_status(const Arguments& arguments);
 int run_restart(const Arguments& arguments);

@@ -75,6 +75,9 @@ void define_commands(CLI::App& app, Arguments& to, Run& chosen) {
       ->add_option("NAME", to.names, "Their names")
       ->required();
 
+  command("top", "Watch memory, entries, channels and who holds what", run_top);
+  command("metrics", "Print the same once, for Prometheus", run_metrics);
+
   CLI::App* serve = command("serve", "Run the daemon in the foreground", run_serve);
   serve->add_option("--group", to.group, "Let this group's members connect too");
   // How clients start a daemon, and its processes each other; so left out of the help.
