@@ -94,22 +94,28 @@ bool Manifest::row_is_sound(std::size_t position) const {
       sorted_[position] >= rows_.size()) {
     return false;
   }
-  std::uint64_t elements = 1;
+  const std::uint64_t item_bytes = element_bytes(row.dtype);
+  // As in checked_bytes(), zeros are left out, so that no product of the sizes can overflow.
+  std::uint64_t dense_bytes = item_bytes;
   std::uint64_t end = 1;  // One past the furthest element.
+  bool empty = false;
   for (std::size_t axis = 0; axis < row.ndim; ++axis) {
-    const std::int64_t extent = shape(position)[axis];
+    const std::int64_t extent = std::max<std::int64_t>(shape(position)[axis], 1);
     const std::int64_t stride = strides(position)[axis];
     std::uint64_t reach = 0;
-    if (extent < 0 || stride < 0 || __builtin_mul_overflow(elements, extent, &elements) ||
-        __builtin_mul_overflow(std::max<std::int64_t>(extent - 1, 0), stride, &reach) ||
+    if (shape(position)[axis] < 0 || stride < 0 ||
+        __builtin_mul_overflow(dense_bytes, extent, &dense_bytes) ||
+        __builtin_mul_overflow(extent - 1, stride, &reach) ||
         __builtin_add_overflow(end, reach, &end)) {
       return false;
     }
+    empty = empty || shape(position)[axis] == 0;
   }
   const std::uint64_t region_bytes = summary.regions[row.region].bytes;
-  return row.offset <= region_bytes &&
-         (elements == 0 || (!__builtin_mul_overflow(end, element_bytes(row.dtype), &end) &&
-                            end <= region_bytes - row.offset));
+  const bool aligned = (row.offset & (item_bytes - 1)) == 0;  // Each size is a power of two.
+  return dense_bytes <= max_memory_bytes && aligned && row.offset <= region_bytes &&
+         (empty ||
+          (!__builtin_mul_overflow(end, item_bytes, &end) && end <= region_bytes - row.offset));
 }
 
 Manifest Manifest::decode(std::string_view bytes) {

@@ -97,8 +97,8 @@ class Manifest {
   std::optional<std::size_t> find(std::string_view wanted) const;
 
   std::string encode() const;
-  /// Throws FormatError unless every tensor lies inside its region, and Unsupported for a format
-  /// from a later release.
+  /// Throws FormatError unless every tensor has a possible shape and lies, aligned, inside its
+  /// region. Throws Unsupported for a format from a later release.
   static Manifest decode(std::string_view bytes);
   static ManifestSummary decode_summary(std::string_view bytes);
 
