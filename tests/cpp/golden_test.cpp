@@ -1,0 +1,173 @@
+// The bytes that processes of different releases share, against the records in tests/golden. A
+// released record never changes: another format needs another version number, and so another file.
+// With TENSORSHM_WRITE_GOLDEN=1 these tests write the files.
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <map>
+
+#include "core/codec.hpp"
+#include "core/dtype.hpp"
+#include "fuzz/samples.hpp"
+#include "os/memfd.hpp"
+#include "protocol/messages.hpp"
+#include "protocol/ring.hpp"
+
+namespace tensorshm::test {
+namespace {
+
+/// In a file, each is a line: a name, a space, and the bytes in hexadecimal.
+using GoldenRecords = std::map<std::string, std::string>;
+
+std::string to_hex(std::string_view bytes) {
+  std::string text;
+  for (const char byte : bytes) text += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return text;
+}
+
+/// Returns the file's records.
+GoldenRecords expect_golden(const char* format, std::uint32_t version, const GoldenRecords& ours) {
+  const std::string path = fmt::format("{}/{}-{}.txt", GOLDEN_FOLDER, format, version);
+  if (std::getenv("TENSORSHM_WRITE_GOLDEN") != nullptr) {
+    std::ofstream out(path);
+    for (const auto& [name, bytes] : ours) out << name << ' ' << to_hex(bytes) << '\n';
+  }
+  GoldenRecords golden;
+  std::ifstream in(path);
+  for (std::string name, hex; in >> name >> hex;) {
+    EXPECT_EQ(ours.contains(name) ? to_hex(ours.at(name)) : "gone", hex) << name << " in " << path;
+    for (std::size_t at = 0; at < hex.size(); at += 2) {
+      golden[name] += static_cast<char>(std::stoi(hex.substr(at, 2), nullptr, 16));
+    }
+  }
+  for (const auto& [name, bytes] : ours) {
+    EXPECT_TRUE(golden.contains(name)) << name << " is not in " << path;
+  }
+  return golden;
+}
+
+template <class... Values>
+std::string encoded(const Values&... values) {
+  Encoder out;
+  (out.put(values), ...);
+  return out.take();
+}
+
+/// Records each cache line that is not all zeros, under its offset.
+void record_lines(GoldenRecords& records, const char* name, std::span<const std::byte> memory) {
+  const std::string_view bytes(reinterpret_cast<const char*>(memory.data()), memory.size());
+  const std::string zeros(64, '\0');
+  for (std::size_t at = 0; at < bytes.size(); at += zeros.size()) {
+    const std::string_view line = bytes.substr(at, zeros.size());
+    if (line != zeros) records[fmt::format("{}+{:06x}", name, at)] = line;
+  }
+}
+
+void fill_hub(protocol::Hub& hub) {
+  using namespace protocol;
+  constexpr Ticket last = 2 * seat_count - 1;
+  hub.seat({.ticket = seat_count, .role = Role::sender, .presence = Presence::active}, 0x11);
+  hub.seat({.ticket = last, .role = Role::lossy_receiver, .presence = Presence::closed}, 0x12);
+  hub.seats[seat_of(last)].rings_seen.store(0x13);
+  hub.seats[seat_of(last)].uses_gpu.store(1);
+  hub.layout.store(channel_layout);
+  hub.removed.store(0x14);
+  hub.rings_added.store(0x15);
+  hub.senders_joined.store(0x16);
+  hub.lost_sender.store(0x17);
+  hub.dropped.store(0x18);
+  for (int change = 0; change < 3; ++change) hub.announce_change();
+  hub.arrivals.arm();
+}
+
+void fill_ring(const protocol::Ring& ring) {
+  using namespace protocol;
+  constexpr Ticket receiver = seat_count + 2;
+  const std::uint32_t index = ring.depth() - 1;
+  ring.header().retired.store(1);
+  ring.header().cut.store(0x21);
+  ring.header().sent.store(0x22);
+  ring.header().sent_bytes.store(0x23);
+  Ring::Slot& slot = ring.slot(index);
+  slot.claim.store(SlotClaim{.holder = receiver, .stamp = 0x24}.word());
+  slot.sequence.store(0x25);
+  slot.nbytes.store(0x26);
+  slot.sent_at.store(0x27);
+  slot.whole.store(0x28);
+  slot.envelope = {.data_at = 0x29,
+                   .table_serial = 0x2A,
+                   .notes_at = 0x2B,
+                   .table_bytes = 0x2C,
+                   .metadata_bytes = 0x2D};
+  ring.list(0x25, index);
+  ring.row(receiver).admitted.store(receiver);
+  ring.row(receiver).first_sequence.store(0x2E);
+  ring.row(receiver).next_sequence.store(0x2F);
+  ring.taken(receiver, index).store(0x30);
+  ring.released(receiver, index).store(0x31);
+}
+
+}  // namespace
+
+TEST(Golden, MessagesAreWrittenAndReadAsRecorded) {
+  using namespace protocol;
+  using E = ErrorCode;
+  GoldenRecords ours{
+      {"enum.ErrorCode",
+       encoded(E::system, E::not_found, E::conflict, E::timeout, E::invalid_argument, E::format,
+               E::out_of_memory, E::permission_denied, E::unsupported, E::closed, E::peer_lost,
+               E::device)},
+      {"enum.NameKind", encoded(NameKind::absent, NameKind::entry, NameKind::channel)},
+      {"enum.Verdict", encoded(Verdict::granted, Verdict::changed, Verdict::taken)}};
+  const std::vector<fuzz::SampleMessage> samples = fuzz::sample_messages();
+  for (const fuzz::SampleMessage& sample : samples) ours[sample.name] = sample.packet;
+  GoldenRecords golden = expect_golden("protocol", protocol::version, ours);
+  for (const fuzz::SampleMessage& sample : samples) {
+    EXPECT_EQ(to_hex(sample.recode(golden[sample.name])), to_hex(sample.packet)) << sample.name;
+  }
+}
+
+TEST(Golden, ManifestsAreLaidOutWrittenAndReadAsRecorded) {
+  GoldenRecords ours{
+      {"copied", fuzz::sample_copied_manifest().encode()},
+      {"shared", fuzz::sample_shared_manifest().encode()},
+      {"enum.DeviceKind", encoded(DeviceKind::cpu, DeviceKind::cuda, DeviceKind::hip)}};
+  for (const DTypeInfo& type : all_dtypes())
+    ours[fmt::format("dtype.{}", type.name)] = encoded(type.dtype);
+  GoldenRecords golden = expect_golden("manifest", manifest_format, ours);
+  for (const char* name : {"copied", "shared"}) {
+    EXPECT_EQ(to_hex(Manifest::decode(golden[name]).encode()), to_hex(ours[name])) << name;
+  }
+}
+
+TEST(Golden, EveryWordOfAChannelLiesWhereItIsRecorded) {
+  using namespace protocol;
+  if (::getpagesize() != 4096) GTEST_SKIP() << "the records are for pages of 4 KiB";
+  using P = Presence;
+  GoldenRecords ours{{"enum.Presence", encoded(P::left, P::joining, P::active, P::closed, P::dead)},
+                     {"enum.Role", encoded(Role::sender, Role::receiver, Role::lossy_receiver)},
+                     {"enum.SlotClaim", encoded(SlotClaim::open, SlotClaim::gone)},
+                     {"hub.size", encoded(sizeof(Hub))}};
+  const os::SharedMemory hub(os::make_memfd("hub", sizeof(Hub)), sizeof(Hub));
+  fill_hub(hub.as<Hub>());
+  record_lines(ours, "hub", hub.bytes());
+
+  // The largest has rows of several pages.
+  for (const std::uint32_t depth : {1U, 20U, max_depth}) {
+    const std::uint64_t size_bytes = Ring::size_bytes(depth);
+    const os::SharedMemory memory(os::make_memfd("ring", size_bytes), size_bytes);
+    const Ring ring(memory.bytes(), depth);
+    fill_ring(ring);
+    const std::string name = fmt::format("ring{}", depth);
+    record_lines(ours, name.c_str(), {memory.bytes().data(), ring.receiver_pages(3).data()});
+    ours[name + ".notes_and_size"] =
+        encoded(ring.notes().data() - memory.bytes().data(), size_bytes);
+  }
+  expect_golden("channel", channel_layout, ours);
+}
+
+}  // namespace tensorshm::test
