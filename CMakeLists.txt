@@ -3,6 +3,7 @@ project(tensorshm VERSION 0.1.0 DESCRIPTION "Shared memory for tensors" LANGUAGE
 
 option(TENSORSHM_PYTHON "Build the Python package" OFF)
 option(TENSORSHM_TESTS "Build the tests, the examples and the benchmarks" OFF)
+option(TENSORSHM_FUZZ "Build the fuzzer, which needs clang" OFF)
 option(TENSORSHM_WERROR "Treat warnings as errors" OFF)
 set(TENSORSHM_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as thread")
 
@@ -43,5 +44,8 @@ if(TENSORSHM_TESTS)
   add_subdirectory(tests)
   add_subdirectory(examples/cpp)
   add_subdirectory(benchmarks)
+endif()
+if(TENSORSHM_FUZZ)
+  add_subdirectory(tests/fuzz)
 endif()
 include(cmake/Install.cmake)

@@ -23,7 +23,7 @@ CXX_FILES = $(shell find include src python integrations tests examples benchmar
 	-name '*.cpp' -o -name '*.hpp' -o -name '*.cu')
 
 .PHONY: build build-tests demo test test-cpp test-python test-sanitizers test-install test-gpu \
-	bench gpu lint format clean
+	bench gpu fuzz lint format clean
 .NOTPARALLEL:
 
 build: $(BUILD_TOOLS)
@@ -74,6 +74,16 @@ bench: build-tests
 
 gpu:
 	$(MAKE) -k test-gpu bench
+
+FUZZ_SECONDS ?= 60
+FUZZ_CXX ?= clang++
+fuzz: $(BUILD_TOOLS)
+	ls "$$($(FUZZ_CXX) -print-runtime-dir)"/libclang_rt.fuzzer*.a >/dev/null 2>&1 || \
+		scripts/system-packages.sh clang libclang-rt-dev
+	$(CMAKE) -B build/fuzz -DTENSORSHM_FUZZ=ON -DTENSORSHM_SANITIZE=address,undefined \
+		-DCMAKE_CXX_COMPILER=$(FUZZ_CXX) -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"
+	cmake --build build/fuzz -j $(JOBS) --target fuzzer
+	scripts/fuzz.sh build/fuzz $(FUZZ_SECONDS) $(ONLY)
 
 lint: build-tests
 	@clang-format --dry-run -Werror $(CXX_FILES)

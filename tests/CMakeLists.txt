@@ -21,7 +21,7 @@ target_compile_definitions(uses_plain_exporter INTERFACE
   PLAIN_EXPORTER="$<TARGET_FILE:plain_exporter>")
 
 # Beside the program, where the library looks for it.
-file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp fuzz/samples.cpp fuzz/*_targets.cpp)
 add_executable(cpp_tests ${sources})
 target_link_libraries(cpp_tests PRIVATE
   tensorshm_objects tensorshm_daemon tensorshm_dlpack tensorshm_cuda_headers uses_plain_exporter
@@ -29,6 +29,7 @@ target_link_libraries(cpp_tests PRIVATE
 target_sources(cpp_tests PRIVATE ${PROJECT_SOURCE_DIR}/integrations/paddle/named_tensors.cpp)
 target_include_directories(cpp_tests PRIVATE ${PROJECT_SOURCE_DIR}/integrations/paddle)
 set_target_properties(cpp_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${TENSORSHM_STAGE}/bin)
+target_compile_definitions(cpp_tests PRIVATE GOLDEN_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/golden")
 add_dependencies(cpp_tests tensorshm_program standin_driver)
 
 add_test(NAME cpp_tests COMMAND cpp_tests)
