@@ -20,19 +20,27 @@ std::string problem_with(const std::string& text) {
   }
 }
 
-void define_commands(CLI::App& app, Arguments& to, Run& chosen) {
-  const auto add_directory = [&](CLI::App* owner) {
+/// Adds commands to `app`. Parsing then fills `to`, and sets `chosen`.
+struct CommandLine {
+  void add_directory(CLI::App* owner) {
     owner->add_option("--dir", to.directory,
                       "The store's directory (default: $TENSORSHM_DIR, else /tmp/tensorshm-UID)");
-  };
-  const auto command = [&](const char* name, const char* help, Run run) {
-    CLI::App* added = app.add_subcommand(name, help)->callback([&chosen, run] { chosen = run; });
+  }
+  void add_json(CLI::App* owner) { owner->add_flag("--json", to.json, "Print JSON"); }
+  CLI::App* command(const char* name, const char* help, Run run) {
+    CLI::App* added = app.add_subcommand(name, help)->callback([this, run] { chosen = run; });
     add_directory(added);
     return added;
-  };
-  const auto add_json = [&](CLI::App* owner) { owner->add_flag("--json", to.json, "Print JSON"); };
-  add_directory(&app);
+  }
+  void define_store_commands();
+  void define_daemon_commands();
 
+  CLI::App& app;
+  Arguments to{};
+  Run chosen = nullptr;
+};
+
+void CommandLine::define_store_commands() {
   CLI::App* load = command("load", "Load a checkpoint into the store", run_load);
   load->add_option("PATH", to.path, "A safetensors or .npy file, an index, a folder or a hub id")
       ->required();
@@ -47,7 +55,7 @@ void define_commands(CLI::App& app, Arguments& to, Run& chosen) {
   CLI::App* show = command("show", "Show an entry's tensors, or one tensor's values", run_show);
   CLI::Option* name = show->add_option("NAME", to.name, "The entry");
   show->add_option_function<std::string>(
-      "TENSOR", [&to](const std::string& key) { to.tensor = key; }, "A key in it");
+      "TENSOR", [this](const std::string& key) { to.tensor = key; }, "A key in it");
   CLI::Option* shm =
       show->add_option("--shm", to.shm_name, "Show a named raw handle instead")->excludes(name);
   shm->needs(show->add_option("--dtype", to.dtype, "What is behind it")
@@ -77,7 +85,9 @@ void define_commands(CLI::App& app, Arguments& to, Run& chosen) {
 
   command("top", "Watch memory, entries, channels and who holds what", run_top);
   command("metrics", "Print the same once, for Prometheus", run_metrics);
+}
 
+void CommandLine::define_daemon_commands() {
   CLI::App* serve = command("serve", "Run the daemon in the foreground", run_serve);
   serve->add_option("--group", to.group, "Let this group's members connect too");
   // How clients start a daemon, and its processes each other; so left out of the help.
@@ -97,9 +107,10 @@ int run(int argc, char** argv) {
   CLI::App app("Shared memory for tensors.", "tensorshm");
   app.set_version_flag("--version", "tensorshm " TENSORSHM_RELEASE);
   app.require_subcommand(0, 1);
-  Arguments arguments;
-  Run chosen = nullptr;
-  define_commands(app, arguments, chosen);
+  CommandLine line{app};
+  line.add_directory(&app);
+  line.define_store_commands();
+  line.define_daemon_commands();
   constexpr int bad_usage = 2;
   try {
     app.parse(argc, argv);
@@ -110,11 +121,11 @@ int run(int argc, char** argv) {
     std::fputs("Run with --help for the usage.\n", stderr);
     return bad_usage;
   }
-  if (chosen == nullptr) {
+  if (line.chosen == nullptr) {
     std::fputs(app.help().c_str(), stderr);
     return bad_usage;
   }
-  const int status = chosen(arguments);
+  const int status = line.chosen(line.to);
   if (std::fflush(stdout) != 0) os::throw_errno("write the output");
   return status;
 }

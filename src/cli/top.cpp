@@ -30,7 +30,9 @@ FittedTable version_table(const std::vector<ListedVersion>& versions, bool curre
                      {current ? "HOLDERS" : "PINNED BY", text, current ? 1 : 0}}};
   std::vector<const EntryInfo*> order;
   for (const ListedVersion& listed : versions) order.push_back(&listed.info);
-  std::ranges::stable_sort(order, std::greater(), &EntryInfo::nbytes);
+  std::ranges::sort(order, [](const EntryInfo* a, const EntryInfo* b) {
+    return std::tie(b->nbytes, a->name, a->version) < std::tie(a->nbytes, b->name, b->version);
+  });
   for (const EntryInfo* info : order) {
     std::vector<std::string> holders;
     for (const auto& [pid, command] : info->holders) {
