@@ -105,6 +105,9 @@ class Assembler {
       fail<FormatError>("the shard {} is missing; download the whole checkpoint{}",
                         quote(path.native()),
                         has_single ? ", or if the index is stale, load model.safetensors" : "");
+    } catch (const InvalidArgument& error) {
+      // The path is the checkpoint's doing, and not the caller's.
+      fail<FormatError>("a shard's name is unusable: {}", error.what());
     }
   }
 

@@ -67,6 +67,10 @@ class PathTracker final : public Json::json_sax_t {
 }  // namespace
 
 void read_json(std::string_view text, JsonVisitor& visitor) {
+  // The parser would take it for the end, and accept whatever follows.
+  if (const std::size_t at = text.find('\0'); at != std::string_view::npos) {
+    fail<FormatError>("it is not valid JSON (byte {} is a NUL)", at + 1);
+  }
   PathTracker tracker(visitor);
   Json::sax_parse(text.begin(), text.end(), &tracker);
 }

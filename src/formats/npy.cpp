@@ -55,7 +55,8 @@ Dims parse_shape(std::string_view text) {
 
 StoredTensor parse_npy(std::string_view head) {
   constexpr std::size_t length_at = 8;
-  const int major = head.size() > length_at ? head[npy_magic.size()] : 1;
+  const int major =
+      head.size() > length_at ? static_cast<unsigned char>(head[npy_magic.size()]) : 1;
   if (major < 1 || major > 3) fail<FormatError>("its .npy version {} is not supported", major);
   const std::size_t header_at = length_at + (major == 1 ? 2 : 4);
   std::uint32_t header_bytes = 0;

@@ -79,5 +79,16 @@ TEST(Manifests, AMisalignedTensorOrAnImpossibleShapeIsRefused) {
   EXPECT_THROW(decode({16, most}, 0), FormatError);
 }
 
+TEST(Checkpoints, AShardNameThatNoFileCanHaveIsAFormatError) {
+  const std::string index = R"({"weight_map": {"x": ")" + std::string(300, 's') + R"("}})";
+  EXPECT_THROW(fuzz::index_target().parse(index), FormatError);
+}
+
+TEST(Checkpoints, ANulDoesNotHideTheRestOfAHeader) {
+  using namespace std::string_view_literals;
+  EXPECT_NO_THROW(fuzz::safetensors_target().parse("{} \n"));
+  EXPECT_THROW(fuzz::safetensors_target().parse("{}\0hidden\n"sv), FormatError);
+}
+
 }  // namespace
 }  // namespace tensorshm::test
