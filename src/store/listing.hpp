@@ -21,4 +21,7 @@ std::vector<ListedVersion> list_versions(const Store& store, std::string_view pr
 void wait_for_holders(const Store& store, std::string_view name, std::uint64_t version,
                       Seconds timeout);
 
+/// The same for all clients of one daemon, in whichever container they are.
+TENSORSHM_API Id daemon_id(const Store& store);
+
 }  // namespace tensorshm

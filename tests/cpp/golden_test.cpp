@@ -116,13 +116,13 @@ void fill_ring(const protocol::Ring& ring) {
 TEST(Golden, MessagesAreWrittenAndReadAsRecorded) {
   using namespace protocol;
   using E = ErrorCode;
-  GoldenRecords ours{
-      {"enum.ErrorCode",
-       encoded(E::system, E::not_found, E::conflict, E::timeout, E::invalid_argument, E::format,
-               E::out_of_memory, E::permission_denied, E::unsupported, E::closed, E::peer_lost,
-               E::device)},
-      {"enum.NameKind", encoded(NameKind::absent, NameKind::entry, NameKind::channel)},
-      {"enum.Verdict", encoded(Verdict::granted, Verdict::changed, Verdict::taken)}};
+  GoldenRecords ours{{"enum.ErrorCode",
+                      encoded(E::system, E::not_found, E::conflict, E::timeout, E::invalid_argument,
+                              E::format, E::out_of_memory, E::permission_denied, E::unsupported,
+                              E::closed, E::peer_lost, E::device)},
+                     {"enum.NameKind", encoded(NameKind::absent, NameKind::entry, NameKind::channel,
+                                               NameKind::group)},
+                     {"enum.Verdict", encoded(Verdict::granted, Verdict::changed, Verdict::taken)}};
   const std::vector<fuzz::SampleMessage> samples = fuzz::sample_messages();
   for (const fuzz::SampleMessage& sample : samples) ours[sample.name] = sample.packet;
   GoldenRecords golden = expect_golden("protocol", protocol::version, ours);

@@ -6,6 +6,7 @@
 #include "core/layout.hpp"
 #include "protocol/channel_messages.hpp"
 #include "protocol/frame.hpp"
+#include "protocol/group_messages.hpp"
 
 namespace tensorshm::fuzz {
 namespace {
@@ -65,7 +66,8 @@ protocol::Status::Reply sample_status() {
           .nbytes = 4,
           .channels = 5,
           .clients = 6,
-          .uptime_seconds = 7};
+          .uptime_seconds = 7,
+          .groups = 8};
 }
 
 protocol::RingInfo sample_ring() {
@@ -96,6 +98,17 @@ protocol::ChannelReport sample_channel_report() {
                        .held = 9,
                        .held_bytes = 10,
                        .waiting = 11}}};
+}
+
+protocol::Offered sample_offer() {
+  return {.region = sample_region(), .process = counting_from(0x30), .description = "int8 [2]"};
+}
+
+protocol::GroupReport sample_group_report() {
+  return {.name = "group",
+          .size = 2,
+          .kind = DeviceKind::cuda,
+          .ranks = {{.rank = 3, .process = {.pid = 4, .command = "python"}, .steps = 5}}};
 }
 
 // With no default case, the compiler asks for a sample of each new type.
@@ -165,6 +178,20 @@ std::vector<SampleMessage> samples_of(protocol::Type type) {  // NOLINT(*-functi
                         sample_channel_report());
     case Type::restart:
       return round_trip("restart", Restart{.server = id});
+    case Type::join_group:
+      return round_trip(
+          "join_group",
+          JoinGroup{.name = "group", .member = id, .rank = 2, .size = 3, .kind = DeviceKind::cuda},
+          id);
+    case Type::offer:
+      return round_trip("offer",
+                        Offer{.name = "group", .group = id, .rank = 2, .offered = sample_offer()});
+    case Type::collect:
+      return round_trip("collect", Collect{.name = "group", .group = id, .rank = 2},
+                        sample_offer());
+    case Type::next_group:
+      return round_trip("next_group", NextGroup{.prefix = "g", .after = "before"},
+                        sample_group_report());
   }
   return {};
 }
