@@ -140,8 +140,12 @@ class Group:
     def __enter__(self) -> Group:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close() if exception[0] is None else self._native.abandon()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        is_orderly = isinstance(error, SystemExit) and not error.code
+        if error is None or is_orderly or isinstance(error, GeneratorExit):
+            self.close()
+        else:
+            self._native.abandon()
 
     def __del__(self, system: Any = sys) -> None:
         # A program that an exception has ended must not wait for the others.

@@ -34,7 +34,7 @@ struct RawAllocation {
 };
 
 /// Where work can be made to wait for a flag.
-enum class FlagWaits : std::uint8_t { none, in_streams, in_graphs_too };
+enum class FlagWaits : std::uint8_t { none, in_side_streams, everywhere };
 
 /// The memory and the streams of one device. Back ends live as long as the process. Any thread may
 /// call anything, and finds its current device and its graph captures as they were.
@@ -66,9 +66,12 @@ class Backend {
   /// Makes a segment and maps it for writing. Its content is undefined until zero().
   virtual os::Fd create(Range range) = 0;
   virtual void map(Range range, const os::Fd& segment, Access access) = 0;
-  /// Turns a range from create() into a published one. Unless `writable`, it can no longer change
-  /// the segment. Its addresses stay valid.
-  virtual void seal(Range range, const os::Fd& segment, bool writable) = 0;
+  /// Lets the device use a whole reservation, once create() or map() has filled it. ROCm refuses
+  /// that for some parts of one.
+  virtual void grant(Range /*whole*/, Access /*access*/) {}
+  /// On the host, turns a range from create() into a published one. Unless `writable`, it can no
+  /// longer change the segment. Its addresses stay valid.
+  virtual void seal(Range /*range*/, const os::Fd& /*segment*/, bool /*writable*/) {}
   /// Refuses every later writable mapping of the segment, where the system can.
   virtual void freeze(const os::Fd& /*segment*/) {}
   /// Does not wait for queued work: drain() first.

@@ -125,8 +125,8 @@ Device device_of(DeviceKind kind, const void* pointer) {
 std::vector<std::string> features_of(Backend& backend) {
   std::vector<std::string> features;
   if (backend.exports_memory()) features.emplace_back("virtual_memory");
-  if (backend.flag_waits() >= FlagWaits::in_streams) features.emplace_back("stream_waits");
-  if (backend.flag_waits() == FlagWaits::in_graphs_too) features.emplace_back("captured_waits");
+  if (backend.flag_waits() >= FlagWaits::in_side_streams) features.emplace_back("stream_waits");
+  if (backend.flag_waits() == FlagWaits::everywhere) features.emplace_back("captured_waits");
   return features;
 }
 

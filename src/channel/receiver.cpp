@@ -22,6 +22,7 @@ ReceiverCore::ReceiverCore(const Store& store, std::string_view name,
            [member = member_](void* /*same*/) { member->leave(protocol::Presence::left); }};
   Lock lock(mutex_);
   refresh(lock, forever);
+  has_joined_ = true;
 }
 
 void ReceiverCore::check_open() const {
@@ -87,12 +88,13 @@ void ReceiverCore::open_rings(std::uint64_t up_to, Seconds timeout) {
     }
     rings_seen_ = next.number;
     member_->hub().seats[protocol::seat_of(member_->ticket())].rings_seen.store(rings_seen_);
-    // A death is reported as any other is.
-    if (next.ring && !is_there &&
+    // A death is reported as any other is. A sender that ended before the join owes nothing.
+    if (next.ring && !is_there && has_joined_ &&
         member_->hub().holder_of(next.ring->sender).presence != protocol::Presence::dead) {
       fail<PeerLost>(
-          "a sender of channel {} exited before this receiver had opened its memory, and its "
-          "messages are lost; on a GPU that cannot export virtual memory, keep senders alive until "
+          "a sender of channel {} exited before this receiver had opened its memory, so it gets "
+          "none of its messages; on a GPU that cannot export virtual memory, keep senders alive "
+          "until "
           "they have been heard",
           quote(member_->name()));
     }

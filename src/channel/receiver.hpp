@@ -74,6 +74,7 @@ class TENSORSHM_API ReceiverCore {
   std::mutex mutex_;
   std::shared_ptr<void> stay_;        // The seat is given up when it and every ring have gone.
   std::list<channel::Inlet> inlets_;  // Oldest first.
+  bool has_joined_ = false;
   std::uint64_t rings_seen_ = 0;
   std::optional<std::uint32_t> changes_seen_;
   Census census_;

@@ -29,6 +29,7 @@ struct Arguments {
   std::string dtype;
   Dims shape;
   std::string group;
+  std::vector<std::string> limits;
   double idle_seconds = 30;
   int handover_fd = -1;
 };
@@ -41,6 +42,7 @@ int run_move(const Arguments& arguments);
 int run_rm(const Arguments& arguments);
 int run_top(const Arguments& arguments);
 int run_metrics(const Arguments& arguments);
+int run_doctor(const Arguments& arguments);
 int run_serve(const Arguments& arguments);
 int run_status(const Arguments& arguments);
 int run_restart(const Arguments& arguments);

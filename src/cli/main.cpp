@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "cli/commands.hpp"
+#include "cli/limit_option.hpp"
 #include "cli/output.hpp"
 #include "os/system_error.hpp"
 
@@ -45,10 +46,10 @@ void CommandLine::define_store_commands() {
   load->add_option("PATH", to.path, "A safetensors or .npy file, an index, a folder or a hub id")
       ->required();
   load->add_option("--name", to.name, "The entry's name (default: from PATH)");
-  load->add_option("--device", to.device, "cpu, cuda or cuda:N (default: the GPU if there is one)")
+  load->add_option("--device", to.device, "cpu, cuda:N or hip:N (default: the GPU if there is one)")
       ->check(problem_with<parse_device>);
 
-  CLI::App* ls = command("ls", "List entries and channels, and who holds what", run_ls);
+  CLI::App* ls = command("ls", "List entries, channels and groups, and who holds what", run_ls);
   ls->add_option("PREFIX", to.name, "Only names that start with this");
   add_json(ls);
 
@@ -75,11 +76,11 @@ void CommandLine::define_store_commands() {
 
   CLI::App* move = command("move", "Move an entry to another device", run_move);
   move->add_option("NAME", to.name, "The entry")->required();
-  move->add_option("DEVICE", to.device, "cpu, cuda or cuda:N")
+  move->add_option("DEVICE", to.device, "cpu, cuda:N or hip:N")
       ->required()
       ->check(problem_with<parse_device>);
 
-  command("rm", "Remove entries and channels", run_rm)
+  command("rm", "Remove entries, channels and groups", run_rm)
       ->add_option("NAME", to.names, "Their names")
       ->required();
 
@@ -90,6 +91,11 @@ void CommandLine::define_store_commands() {
 void CommandLine::define_daemon_commands() {
   CLI::App* serve = command("serve", "Run the daemon in the foreground", run_serve);
   serve->add_option("--group", to.group, "Let this group's members connect too");
+  serve
+      ->add_option("--limit", to.limits,
+                   "The most that it holds on a device, as in cuda:0=40GiB; cuda alone is each GPU")
+      ->type_name("DEVICE=SIZE")
+      ->check(problem_with<check_limit>);
   // How clients start a daemon, and its processes each other; so left out of the help.
   serve->add_flag("--detach", to.detach)->group("");
   serve->add_option("--idle-seconds", to.idle_seconds)->group("");
@@ -97,10 +103,11 @@ void CommandLine::define_daemon_commands() {
   serve->add_option("--as", to.name)->group("");  // Only for `ps` to show.
 
   add_json(command("status", "Say whether the daemon runs, and what it holds", run_status));
+  command("doctor", "Try every device and mechanism between two processes", run_doctor);
   command("restart", "Move the daemon to this program, with nothing dropped", run_restart);
   command("stop", "Stop the daemon", run_stop)
       ->add_flag("--force", to.force,
-                 "Stop it even if it holds entries or channels, which are then lost");
+                 "Stop it even if it holds entries, channels or groups, which are then lost");
 }
 
 int run(int argc, char** argv) {

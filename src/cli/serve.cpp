@@ -8,6 +8,7 @@
 #include <charconv>
 
 #include "cli/commands.hpp"
+#include "cli/limit_option.hpp"
 #include "daemon/foreground.hpp"
 #include "os/fd.hpp"
 #include "os/system_error.hpp"
@@ -60,6 +61,7 @@ int run_serve(const Arguments& arguments) {
   }
   daemon::ServeOptions options{protocol::resolve_directory(arguments.directory)};
   if (!arguments.group.empty()) options.group = find_group(arguments.group);
+  for (const std::string& text : arguments.limits) options.limits.push_back(resolve_limit(text));
   if (arguments.detach) {
     options.idle_exit =
         std::chrono::ceil<std::chrono::milliseconds>(Seconds(arguments.idle_seconds));

@@ -4,6 +4,7 @@
 
 #include "client/autostart.hpp"
 #include "core/text.hpp"
+#include "os/log.hpp"
 #include "os/process.hpp"
 #include "protocol/directory.hpp"
 
@@ -48,6 +49,7 @@ std::optional<Connection::Answer> Client::exchange(const std::string& request,
       give_back(std::move(connection));
       return answer;
     }
+    os::log([] { return "lost the daemon, and tries again"; });
     quick_losses = quick.passed() ? 0 : quick_losses + 1;
     Pool& pool = pool_.get();
     const std::lock_guard lock(pool.mutex);
@@ -88,6 +90,7 @@ std::optional<Connection> Client::try_connect(const os::Deadline& deadline) {
   const auto answer = connection.exchange(protocol::encode({hello.type}, hello), {}, deadline);
   if (answer.status != AnswerStatus::ok) return std::nullopt;
   decode_reply<protocol::Greeting>(answer.packet);
+  os::log([this] { return "connected to " + quote(directory_.native()); });
   return connection;
 }
 

@@ -12,11 +12,12 @@ using protocol::Presence;
 using protocol::Role;
 using protocol::Ticket;
 
-Channel::KeptRing::KeptRing(const Added& added, std::vector<SharedFd> fds)
+Channel::KeptRing::KeptRing(const Added& added, std::vector<SharedFd> fds, Quota& quota)
     : Added(added),
       fds(std::move(fds)),
       memory(*this->fds.at(0), protocol::Ring::size_bytes(info.depth)),
-      ring(memory.bytes(), info.depth) {}
+      ring(memory.bytes(), info.depth),
+      charges(quota.charge({&info.region, 1})) {}
 
 Channel::Channel(const Context& context, std::string name, const State& state, SharedFd hub)
     : context_(context),
@@ -29,7 +30,7 @@ Channel::Channel(const Context& context, std::string name, const State& state, S
       [this](const auto&, const Joined& joined, const auto& fds) { watch(joined, fds.at(0)); });
   context.ledger.for_each<Added>(key_of("ring"),
                                  [this](const auto&, const Added& added, const auto& fds) {
-                                   rings_.try_emplace(added.number, added, fds);
+                                   rings_.try_emplace(added.number, added, fds, context_.quota);
                                  });
   update_hub();
 }
@@ -147,7 +148,7 @@ void Channel::add_ring(const protocol::RingInfo& info, std::vector<os::Fd> fds) 
   const Added added{state_.rings_added + 1, info, sender->second.request.transient};
   std::vector<SharedFd> shared;
   for (os::Fd& fd : fds) shared.push_back(share(std::move(fd)));
-  rings_.try_emplace(added.number, added, shared);
+  rings_.try_emplace(added.number, added, shared, context_.quota);
   ++state_.rings_added;
   context_.ledger.put(key_of("ring", added.number), added, shared);
   commit();

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "daemon/closer.hpp"
+#include "daemon/quota.hpp"
 #include "os/memfd.hpp"
 #include "protocol/channel_messages.hpp"
 
@@ -21,6 +22,7 @@ class Channel {
     Events& events;
     Ledger& ledger;
     Closer& closer;
+    Quota& quota;
     /// Runs when a member pokes or ends, and may destroy the channel.
     std::function<void(std::string name)> on_change;
   };
@@ -99,11 +101,12 @@ class Channel {
   };
 
   struct KeptRing : Added {
-    KeptRing(const Added& added, std::vector<SharedFd> fds);
+    KeptRing(const Added& added, std::vector<SharedFd> fds, Quota& quota);
 
     std::vector<SharedFd> fds;
     os::SharedMemory memory;
     protocol::Ring ring;
+    std::vector<Quota::Charge> charges;
     /// How many members had joined when it got its last message.
     std::optional<std::uint64_t> ended_at;
   };

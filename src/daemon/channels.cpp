@@ -11,8 +11,9 @@ const std::string ending_prefix = "ending/";
 
 }  // namespace
 
-Channels::Channels(Events& events, Ledger& ledger, Closer& closer)
-    : context_{events, ledger, closer, [this](std::string name) { settle(std::move(name)); }} {
+Channels::Channels(Events& events, Ledger& ledger, Closer& closer, Quota& quota)
+    : context_{events, ledger, closer, quota,
+               [this](std::string name) { settle(std::move(name)); }} {
   std::vector<std::string> names;
   ledger.for_each<Channel::State>(Channel::prefix,
                                   [&](const auto& name, const auto& state, const auto& fds) {

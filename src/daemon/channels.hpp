@@ -12,7 +12,7 @@ namespace tensorshm::daemon {
 class Channels {
  public:
   /// Goes on from what the ledger has.
-  Channels(Events& events, Ledger& ledger, Closer& closer);
+  Channels(Events& events, Ledger& ledger, Closer& closer, Quota& quota);
   Channels(const Channels&) = delete;
   Channels& operator=(const Channels&) = delete;
 

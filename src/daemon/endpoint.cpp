@@ -133,7 +133,7 @@ void Endpoint::accept() {
     }
     if (!socket) return;
     const std::optional<Error> refusal = refusal_for(socket);
-    admit_(std::move(socket), refusal);
+    admit_(socket, refusal);
   } catch (const Error& error) {
     // Closing with the hello unread would reset the connection, and the reason with it.
     if (socket && os::poll_readable(socket.get(), os::Deadline(std::chrono::milliseconds(5)))) {

@@ -15,7 +15,7 @@ namespace tensorshm::daemon {
 class Endpoint {
  public:
   /// Gets each new connection, with the reason to turn it away if there is one.
-  using Admit = std::function<void(os::Fd socket, const std::optional<Error>& refusal)>;
+  using Admit = std::function<void(os::Fd& socket, const std::optional<Error>& refusal)>;
 
   /// Takes over the one in the ledger, if there is one. Else it throws Conflict if another daemon
   /// serves the directory. Members of `group` may connect too.

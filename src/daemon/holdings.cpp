@@ -16,7 +16,6 @@ namespace tensorshm::daemon {
 namespace {
 
 constexpr std::size_t versions_in_a_page = 16;
-constexpr std::size_t checks_in_a_sweep = 16;
 // A page is cut once it passes this, and so are one version's holders: two of them fit a packet.
 constexpr std::size_t listing_bytes = os::max_packet_bytes / 2 - 2048;
 
@@ -45,8 +44,9 @@ struct Holdings::Kept {
   }
 };
 
-Holdings::Holdings(Ledger& ledger)
+Holdings::Holdings(Ledger& ledger, Quota& quota)
     : ledger_(ledger),
+      quota_(quota),
       holders_(ledger),
       first_opens_(std::bit_cast<std::array<std::uint64_t, 2>>(os::random_id())[0]) {
   ledger.for_each<Kept>(version_prefix, [this](const auto& /*key*/, const Kept& kept,
@@ -64,6 +64,7 @@ void Holdings::restore(const Kept& kept, std::span<const SharedFd> fds) {
   held.source_leases.assign(fds.begin() + 1, fds.begin() + leases_end);
   held.nbytes = kept.nbytes;
   held.retired = kept.retired;
+  held.charges = quota_.charge(regions_to_count(*held.manifest));
   add_regions(held, kept.regions, fds.subspan(leases_end));
   for (const std::uint64_t number : os::find_leases(*held.manifest)) {
     if (number != 0) held.leases[number] = holders_.behind(number);
@@ -71,6 +72,20 @@ void Holdings::restore(const Kept& kept, std::span<const SharedFd> fds) {
   if (!kept.retired) return;
   os::end_lease(*held.manifest);
   retired_.push_back(kept.key);
+}
+
+std::vector<Region> Holdings::regions_to_count(const os::Fd& manifest) const {
+  if (!quota_.has_limits()) return {};
+  return Manifest::decode_summary(os::MappedFile(manifest).content()).regions;
+}
+
+void Holdings::check_room(std::span<const Region> regions) {
+  try {
+    quota_.check(regions);
+  } catch (const OutOfMemory&) {
+    sweep(retired_.size());
+    quota_.check(regions);
+  }
 }
 
 void Holdings::save(const VersionKey& key) {
@@ -94,7 +109,10 @@ Holdings::Held Holdings::prepare(const protocol::Publish& publish,
                                  const std::vector<VersionKey>& sources, std::vector<os::Fd> fds) {
   if (fds.empty() || !os::is_sealed(fds.back()))
     fail<FormatError>("a manifest must be a sealed memfd");
+  const std::vector<Region> regions = regions_to_count(fds.back());
+  check_room(regions);
   Held held;
+  held.charges = quota_.charge(regions);
   held.manifest = share(os::take_lease(fds.back(), 0));
   held.nbytes = publish.nbytes;
   held.id = publish.id;
@@ -199,8 +217,8 @@ protocol::List::Reply Holdings::list(const protocol::List& request,
   return page;
 }
 
-void Holdings::sweep() {
-  for (std::size_t left = std::min(retired_.size(), checks_in_a_sweep); left > 0; --left) {
+void Holdings::sweep(std::size_t most_checks) {
+  for (std::size_t left = std::min(retired_.size(), most_checks); left > 0; --left) {
     VersionKey key = std::move(retired_.front());
     retired_.pop_front();
     if (os::is_leased(*versions_.at(key).manifest)) {

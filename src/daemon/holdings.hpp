@@ -8,6 +8,7 @@
 
 #include "daemon/catalog.hpp"
 #include "daemon/holders.hpp"
+#include "daemon/quota.hpp"
 
 namespace tensorshm::daemon {
 
@@ -32,6 +33,7 @@ class Holdings {
     std::map<std::uint64_t, Holders::Ref> leases;
     std::size_t prune_at = 0;
     std::uint64_t opens = 0;
+    std::vector<Quota::Charge> charges;
   };
 
   /// What a version kept alive while it had its name. Until the ledger is committed, a new server
@@ -42,7 +44,10 @@ class Holdings {
     std::uint64_t nbytes = 0;
   };
 
-  explicit Holdings(Ledger& ledger);
+  Holdings(Ledger& ledger, Quota& quota);
+
+  /// Throws OutOfMemory if the regions would pass a limit.
+  void check_room(std::span<const Region> regions);
 
   /// Does all of adding a version that can fail. `fds` are the segments and then the manifest.
   Held prepare(const protocol::Publish& publish, const std::vector<VersionKey>& sources,
@@ -64,12 +69,14 @@ class Holdings {
   protocol::List::Reply list(const protocol::List& request, std::vector<SharedFd>& manifests);
 
   /// Forgets some of the retired versions that nobody holds any more. Its cost is bounded.
-  void sweep();
+  void sweep(std::size_t most_checks = 16);
 
  private:
   struct Kept;
 
   void restore(const Kept& kept, std::span<const SharedFd> fds);
+  /// The manifest is read only if there are limits.
+  std::vector<Region> regions_to_count(const os::Fd& manifest) const;
   void save(const VersionKey& key);
   void forget(const VersionKey& key);
   /// Takes the regions' segments from the front of `fds`.
@@ -79,6 +86,7 @@ class Holdings {
   static std::vector<protocol::HolderRecord> holders(Held& held);
 
   Ledger& ledger_;
+  Quota& quota_;
   Holders holders_;
   std::map<VersionKey, Held> versions_;
   std::map<Id, std::weak_ptr<const HeldRegion>> regions_;

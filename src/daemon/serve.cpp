@@ -9,6 +9,7 @@
 #include "daemon/foreground.hpp"
 #include "daemon/keeper_link.hpp"
 #include "daemon/service.hpp"
+#include "os/log.hpp"
 #include "os/socket.hpp"
 
 namespace tensorshm::daemon {
@@ -21,7 +22,10 @@ const std::string options_key = "options";
 struct KeptOptions {
   std::optional<gid_t> group;
   std::optional<std::int64_t> idle_exit_milliseconds{};
-  static auto fields(auto& self) { return std::tie(self.group, self.idle_exit_milliseconds); }
+  std::vector<Limit> limits{};
+  static auto fields(auto& self) {
+    return std::tie(self.group, self.idle_exit_milliseconds, self.limits);
+  }
 };
 
 void raise_descriptor_limit() {
@@ -39,10 +43,10 @@ class Server {
         ledger_(ledger),
         signals_(events_, catch_stop_signals(), [this] { signalled_ = true; }),
         keeper_(events_, ledger, options.directory, std::move(keeper)),
-        service_(events_, ledger, keeper_),
+        service_(events_, ledger, keeper_, options.limits),
         endpoint_(events_, ledger, options.directory, options.group,
-                  [this](os::Fd socket, const std::optional<Error>& refusal) {
-                    service_.admit(std::move(socket), refusal);
+                  [this](os::Fd& socket, const std::optional<Error>& refusal) {
+                    service_.admit(socket, refusal);
                   }) {
     if (foreground_) foreground_watch_.emplace(events_, foreground_, [this] { on_foreground(); });
   }
@@ -51,6 +55,7 @@ class Server {
     if (replaces_keeper) keeper_.replace();
     ledger_.commit();  // This starts the first keeper, or tells it that this server works.
     report(Report::serving);
+    os::log([] { return "serving, as release " TENSORSHM_RELEASE; });
     os::Clock::time_point last_used = os::Clock::now();
     milliseconds keeper_pause = replacement_delay;
     while (!signalled_ && !service_.stop_requested() &&
@@ -71,6 +76,7 @@ class Server {
     }
     keeper_.dismiss();
     report(Report::stopped);
+    os::log([] { return "stopped"; });
   }
 
  private:
@@ -104,7 +110,7 @@ void serve(const ServeOptions& options, const std::function<void()>& on_ready) {
   raise_descriptor_limit();
   std::signal(SIGCHLD, SIG_IGN);  // So that no partner lingers as a zombie. They inherit both.
   Ledger ledger;
-  KeptOptions kept{options.group};
+  KeptOptions kept{.group = options.group, .limits = options.limits};
   if (options.idle_exit) kept.idle_exit_milliseconds = options.idle_exit->count();
   ledger.put(options_key, kept,
              options.foreground ? std::vector{options.foreground} : std::vector<SharedFd>());
@@ -128,6 +134,7 @@ void take_over(const std::filesystem::path& directory, int handover_fd) {
                                [&](const auto&, const KeptOptions& kept, const auto& fds) {
                                  if (!fds.empty()) options.foreground = fds[0];
                                  options.group = kept.group;
+                                 options.limits = kept.limits;
                                  if (kept.idle_exit_milliseconds)
                                    options.idle_exit = milliseconds(*kept.idle_exit_milliseconds);
                                });

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "daemon/ledger.hpp"
+#include "daemon/quota.hpp"
 
 namespace tensorshm::daemon {
 
@@ -18,6 +19,7 @@ struct ServeOptions {
   std::optional<std::chrono::milliseconds> idle_exit{};
   /// The socket to the process in the foreground, if there is one.
   SharedFd foreground{};
+  std::vector<Limit> limits{};
 };
 
 /// Runs the daemon's server on this thread until it is told to stop, by a request, SIGTERM or

@@ -5,6 +5,7 @@
 
 #include "core/text.hpp"
 #include "os/lease.hpp"
+#include "os/log.hpp"
 #include "os/process.hpp"
 
 namespace tensorshm::daemon {
@@ -20,11 +21,21 @@ os::Fd take_last(std::vector<os::Fd>& fds) {
   return last;
 }
 
+constexpr std::size_t max_connections = 8192;
+
 const std::string owner_prefix = "owner/";
 const std::string started_key = "started";
 
 std::string owner_key(const Id& owner) {
   return owner_prefix + std::string(owner.begin(), owner.end());
+}
+
+void log_request(const Session& session, const char* deed, const std::string& name,
+                 std::uint64_t version = 0) {
+  os::log([&] {
+    return fmt::format("process {} {} {}{}", session.peer().shown.pid, deed, quote(name),
+                       version != 0 ? fmt::format(", version {}", version) : "");
+  });
 }
 
 bool is_this_program(const os::Fd& program) {
@@ -36,15 +47,16 @@ bool is_this_program(const os::Fd& program) {
 
 }  // namespace
 
-Service::Service(Events& events, Ledger& ledger, KeeperLink& keeper)
+Service::Service(Events& events, Ledger& ledger, KeeperLink& keeper, std::vector<Limit> limits)
     : events_(events),
       ledger_(ledger),
       keeper_(keeper),
       id_(os::random_id()),
+      quota_(std::move(limits)),
       catalog_(ledger),
-      holdings_(ledger),
+      holdings_(ledger, quota_),
       closer_(events),
-      channels_(events, ledger, closer_),
+      channels_(events, ledger, closer_, quota_),
       groups_(events, ledger) {
   ledger.for_each<Id>(owner_prefix, [this](const auto& /*key*/, const Id& owner, const auto& fds) {
     watch_owner(owner, fds.at(0));
@@ -55,7 +67,11 @@ Service::Service(Events& events, Ledger& ledger, KeeperLink& keeper)
   ledger.put(started_key, started_);
 }
 
-void Service::admit(os::Fd socket, const std::optional<Error>& refusal) {
+void Service::admit(os::Fd& socket, const std::optional<Error>& refusal) {
+  if (sessions_.size() >= max_connections) {
+    fail<OutOfMemory>("the daemon has {} connections, which is its limit; close some stores",
+                      max_connections);
+  }
   const SessionId id = ++last_session_;
   sessions_.try_emplace(id, events_, std::move(socket), [this, id] { on_readable(id); }, refusal);
 }
@@ -106,11 +122,17 @@ void Service::handle(SessionId id, Session& session, Session::Request request) {
     case Type::join: {
       const auto join = decode_body<protocol::Join>(packet);
       check_kind(join.name, NameKind::channel);
+      log_request(session, "joins channel", join.name);
       return channels_.join(session, join, take_last(request.fds));
     }
-    case Type::add_ring:
-      return channels_.add_ring(session, decode_body<protocol::AddRing>(packet),
-                                std::move(request.fds));
+    case Type::add_ring: {
+      const auto add = decode_body<protocol::AddRing>(packet);
+      holdings_.check_room({&add.ring.region, 1});
+      return channels_.add_ring(session, add, std::move(request.fds));
+    }
+    case Type::room:
+      holdings_.check_room(decode_body<protocol::Room>(packet).regions);
+      return session.reply(protocol::Nothing{});
     case Type::next_ring:
       return channels_.next_ring(session, decode_body<protocol::NextRing>(packet));
     case Type::next_channel:
@@ -118,6 +140,7 @@ void Service::handle(SessionId id, Session& session, Session::Request request) {
     case Type::join_group: {
       const auto join = decode_body<protocol::JoinGroup>(packet);
       check_kind(join.name, NameKind::group);
+      log_request(session, "joins group", join.name);
       return groups_.join(session, join, take_last(request.fds));
     }
     case Type::offer:
@@ -165,6 +188,7 @@ void Service::get(Session& session, const protocol::Get& get) {
   const auto fds = holdings_.open(VersionKey::of(get.name, current), session.peer());
   current.opens = holdings_.opens(VersionKey::of(get.name, current));
   ledger_.commit(Ledger::Wait::no);
+  log_request(session, "opened", get.name, current.version);
   session.reply(current, fds);
 }
 
@@ -191,6 +215,7 @@ void Service::publish(SessionId id, const protocol::Publish& publish, std::vecto
   if (publish.wants_lease && holdings_.contains(key)) {
     lease.push_back(holdings_.lease(key, sessions_.at(id).peer()));
   }
+  log_request(sessions_.at(id), "published", publish.name, outcome.result.version);
   answer(id, outcome, std::move(lease), publish.waits_for_freeing);
   wake(publish.name);
 }
@@ -204,7 +229,9 @@ void Service::remove(SessionId id, const protocol::Remove& remove) {
     channels_.remove(remove.name);
     groups_.remove(remove.name);
   }
-  answer(id, catalog_.apply(remove), {}, true);
+  const Catalog::Outcome outcome = catalog_.apply(remove);
+  log_request(sessions_.at(id), "removed", remove.name, outcome.result.version);
+  answer(id, outcome, {}, true);
   wake(remove.name);
 }
 

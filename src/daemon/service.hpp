@@ -21,9 +21,10 @@ namespace tensorshm::daemon {
 class Service {
  public:
   /// Goes on from what the ledger has.
-  Service(Events& events, Ledger& ledger, KeeperLink& keeper);
+  Service(Events& events, Ledger& ledger, KeeperLink& keeper, std::vector<Limit> limits);
 
-  void admit(os::Fd socket, const std::optional<Error>& refusal);
+  /// Takes the socket, unless it throws.
+  void admit(os::Fd& socket, const std::optional<Error>& refusal);
 
   bool has_clients() const { return !sessions_.empty(); }
   bool idle() const {
@@ -72,6 +73,7 @@ class Service {
   Ledger& ledger_;
   KeeperLink& keeper_;
   Id id_;
+  Quota quota_;
   Catalog catalog_;
   Holdings holdings_;
   Closer closer_;

@@ -5,6 +5,7 @@
 #include <iterator>
 
 #include "core/text.hpp"
+#include "os/log.hpp"
 #include "os/socket.hpp"
 #include "os/system_error.hpp"
 
@@ -12,6 +13,7 @@ namespace tensorshm::daemon {
 namespace {
 
 constexpr std::size_t max_command_bytes = 320;
+constexpr std::size_t max_request_fds = 4096;
 
 }  // namespace
 
@@ -51,6 +53,9 @@ std::optional<Session::Request> Session::interpret(std::string packet, std::vect
   }
   outgoing_.clear();
   std::ranges::move(fds, std::back_inserter(staged_));
+  if (staged_.size() > max_request_fds) {
+    fail<FormatError>("a request has more than {} descriptors", max_request_fds);
+  }
   if (type == protocol::Type::stage) {
     reply(protocol::Nothing{});
     return std::nullopt;
@@ -73,6 +78,9 @@ void Session::greet(const std::string& packet) {
 uid_t Session::user() const { return os::peer_credentials(watch_.fd()).uid; }
 
 void Session::refuse(const Error& error) {
+  os::log([&] {
+    return fmt::format("refused process {}: {}", greeted() ? peer().shown.pid : 0, error.what());
+  });
   staged_.clear();
   outgoing_.clear();
   send(protocol::encode({}, protocol::Failure{error.code(), error.what()}));

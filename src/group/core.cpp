@@ -50,7 +50,7 @@ StreamFacts GroupCore::check_stream(StreamRef stream) const {
   }
   const StreamFacts facts = backend_.inspect(stream);
   if (!facts.capturing) return facts;
-  if (backend_.flag_waits() != FlagWaits::in_graphs_too) {
+  if (backend_.flag_waits() != FlagWaits::everywhere) {
     fail<Unsupported>("collectives cannot be captured on {}, whose graphs cannot wait for memory",
                       to_string(device()));
   }

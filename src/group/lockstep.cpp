@@ -52,7 +52,10 @@ void Lockstep::signal(StreamRef stream, const Call& call) {
 }
 
 void Lockstep::step(StreamRef stream, const Call& call) {
-  if (!waits_in_stream_) return step_on_host(stream, call);
+  const bool is_default = reinterpret_cast<std::uintptr_t>(stream.handle) <= 1;
+  if (!waits_in_stream_ || (is_default && backend_.flag_waits() != FlagWaits::everywhere)) {
+    return step_on_host(stream, call);
+  }
   signal(stream, call);
   for (int rank = 0; rank < seat_.size(); ++rank) {
     if (rank != seat_.rank())

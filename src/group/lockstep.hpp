@@ -15,7 +15,7 @@ class Lockstep {
   /// Exchanges stages with the other ranks. Host waits end with Closed once `closing` is set.
   Lockstep(Seat& seat, Backend& backend, const std::atomic<bool>& closing);
 
-  /// Whether a step waits in its stream. If not, it waits on the host, and cannot be captured.
+  /// Whether a step can wait in its stream. If not, it waits on the host, and cannot be captured.
   bool waits_in_stream() const { return waits_in_stream_; }
   /// The most that one step can carry.
   std::int64_t slot_bytes() const { return slot_bytes_; }

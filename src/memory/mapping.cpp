@@ -70,6 +70,7 @@ std::shared_ptr<Mapping> Mapping::create(Backend& backend, Region& region,
     for (std::size_t& done = mapping->mapped_segments_; done < region.segment_count(); ++done) {
       made.push_back(backend.create(mapping->segment(done)));
     }
+    if (!made.empty()) backend.grant(mapping->range_, Access::write);
     std::ranges::move(made, std::back_inserter(segments));
     return mapping;
   };
@@ -113,6 +114,7 @@ void Mapping::fill(std::span<const os::Fd> segments, Access access) {
   for (; mapped_segments_ < segments.size(); ++mapped_segments_) {
     backend_.map(segment(mapped_segments_), segments[mapped_segments_], access);
   }
+  if (!segments.empty()) backend_.grant(range_, access);
 }
 
 void Mapping::vacate() noexcept {
@@ -121,9 +123,11 @@ void Mapping::vacate() noexcept {
 
 void Mapping::seal(const std::shared_ptr<Mapping>& mapping, std::span<const os::Fd> segments,
                    bool writable) {
-  for (std::size_t i = 0; i < segments.size() && !mapping->raw_; ++i) {
+  for (std::size_t i = 0; i < segments.size(); ++i) {
     mapping->backend_.seal(mapping->segment(i), segments[i], writable);
   }
+  if (!writable && mapping->mapped_segments_ != 0)
+    mapping->backend_.grant(mapping->range_, Access::read);
   mapping->absent_in_children_ = mapping->backend_.device().is_gpu();
   // On the host, the draft's tensors can still write to private copies, which readers must not see.
   if (!writable && !mapping->backend_.device().is_gpu()) return;

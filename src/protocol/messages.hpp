@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "core/id.hpp"
+#include "core/manifest.hpp"
 #include "tensorshm/error.hpp"
 
 // A client sends one request and reads its reply before it sends the next. Each request names its
@@ -40,6 +40,7 @@ enum class Type : std::uint16_t {
   offer = 19,
   collect = 20,
   next_group = 21,
+  room = 22,
 };
 
 struct Nothing {
@@ -166,6 +167,14 @@ struct Publish {
                     self.owner, self.wants_lease, self.sources, self.lenders, self.moved_from,
                     self.if_opens, self.waits_for_freeing);
   }
+};
+
+/// Fails if the regions would pass one of the daemon's limits. It reserves nothing.
+struct Room {
+  static constexpr Type type = Type::room;
+  using Reply = Nothing;
+  std::vector<Region> regions;
+  static auto fields(auto& self) { return std::tie(self.regions); }
 };
 
 struct Remove {

@@ -11,6 +11,7 @@ Unpublished::Unpublished(const Store& store, std::string_view name, std::span<co
     : publisher_(store, name, options), version_(MappedVersion::make(name, lay_out(slots), true)) {
   ManifestSummary& summary = version_->manifest.summary;
   complete_summary(summary, options);
+  publisher_.check_room(summary);
   version_->usage.quiet = true;  // If an allocation fails, the others go before the error.
   for (Region& region : summary.regions) {
     if (region.bytes != 0 && !options.transient)

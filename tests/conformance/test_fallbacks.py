@@ -95,7 +95,8 @@ def test_messages_that_went_with_their_senders_process_are_reported(store, spawn
     peer = spawn(sender, env=lacking("export"))
     peer.step()
     peer.finish()
-    with pytest.raises(tensorshm.PeerLost, match="its messages are lost"):
+    store.receiver("c").close()
+    with pytest.raises(tensorshm.PeerLost, match="none of its messages"):
         rx.recv(30)
     assert list(rx) == []
 

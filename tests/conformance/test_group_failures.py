@@ -99,6 +99,21 @@ def test_a_rank_that_exits_lets_the_others_finish_and_fails_only_later_calls(spa
     assert f"rank 1 (process {leaver.pid}) of group 'g' closed it" in message
 
 
+def test_an_orderly_exit_from_a_with_block_lets_the_others_finish(spawn):
+    def leaver(store, rig):
+        with store.group("g", rank=0, size=2, device=rig.device) as group:
+            yield
+            group.barrier(stream=rig.late_stream(0) if rig.is_gpu else None)
+            raise SystemExit(0)
+
+    first, other = spawn(leaver), spawn(obedient, 1, 2)
+    step_all([first, other])
+    first.resume()
+    time.sleep(0.2)
+    assert other.step("group.barrier()") == ("nothing", "")
+    first.finish()
+
+
 def test_a_wait_ends_when_the_awaited_rank_exits(spawn):
     waiter, leaver = formed(spawn, 2)
     waiter.resume("group.barrier()")

@@ -21,9 +21,11 @@ class RawClient {
       : socket_(os::connect_at(protocol::open_directory(store.directory(), false).fd,
                                protocol::socket_name)) {}
 
-  bool send(const std::string& packet) const { return os::send_packet(socket_, packet); }
-  os::Packet ask(const std::string& packet) const {
-    EXPECT_TRUE(send(packet));
+  bool send(const std::string& packet, std::span<const int> fds = {}) const {
+    return os::send_packet(socket_, packet, fds);
+  }
+  os::Packet ask(const std::string& packet, std::span<const int> fds = {}) const {
+    EXPECT_TRUE(send(packet, fds));
     os::Packet reply;
     EXPECT_TRUE(eventually([&] {
       reply = os::receive_packet(socket_);
@@ -43,6 +45,20 @@ class RawClient {
 };
 
 }  // namespace
+
+TEST_F(StoreTest, AClientThatPilesUpDescriptorsIsCutOff) {
+  const RawClient client(store);
+  client.greet();
+  const std::vector<int> batch(os::max_packet_fds, STDERR_FILENO);
+  const auto stage = [&] {
+    decode_reply<protocol::Nothing>(client.ask(RawClient::encoded(protocol::Stage{}), batch).bytes);
+  };
+  const auto stage_many = [&] {
+    for (int i = 0; i < 65; ++i) stage();
+  };
+  EXPECT_THROW(stage_many(), Error);
+  EXPECT_FALSE(store.contains("a"));
+}
 
 TEST(Catalog, VersionsGrowAcrossRemoval) {
   daemon::Ledger ledger;

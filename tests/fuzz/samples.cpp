@@ -189,6 +189,9 @@ std::vector<SampleMessage> samples_of(protocol::Type type) {  // NOLINT(*-functi
     case Type::collect:
       return round_trip("collect", Collect{.name = "group", .group = id, .rank = 2},
                         sample_offer());
+    case Type::room:
+      return round_trip("room", Room{{Region{.bytes = 1 << 30, .segment_bytes = 1 << 30}}},
+                        Nothing{});
     case Type::next_group:
       return round_trip("next_group", NextGroup{.prefix = "g", .after = "before"},
                         sample_group_report());

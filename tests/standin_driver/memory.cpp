@@ -156,6 +156,11 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* out, void*
     const int physical = path[prefix.size()] - '0';
     if (ordinal_of(physical) < 0) return CUDA_ERROR_INVALID_DEVICE;
     const auto bytes = static_cast<std::size_t>(::lseek(fd, 0, SEEK_END));
+    if (lacks("import")) {
+      Handle other = allocate(bytes, physical);
+      std::memset(other.allocation->shadow, 0, std::min<std::size_t>(bytes, 64 << 10));
+      return make_handle(out, std::move(other));
+    }
     return make_handle(out, {std::make_shared<Allocation>(fd, bytes, physical)});
   });
 }
@@ -199,14 +204,20 @@ CUresult cuMemUnmap(CUdeviceptr base, size_t bytes) {
   });
 }
 
+// Stricter than NVIDIA's, for ROCm's sake: it takes only a whole reservation that is all mapped.
 CUresult cuMemSetAccess(CUdeviceptr base, size_t bytes, const CUmemAccessDesc* rights,
                         size_t count) {
   return enter(Needs::driver, [&](Lock&) {
-    const auto found = state().mapped.find(base);
-    if (found == state().mapped.end() || found->second.bytes != bytes)
+    const auto reservation = state().reserved.find(base);
+    if (reservation == state().reserved.end() || reservation->second != bytes)
       return CUDA_ERROR_INVALID_VALUE;
-    for (size_t i = 0; i < count; ++i)
-      found->second.access.at(rights[i].location.id) = rights[i].flags;
+    for (CUdeviceptr at = base; at < base + bytes;) {
+      const auto found = state().mapped.find(at);
+      if (found == state().mapped.end()) return CUDA_ERROR_INVALID_VALUE;
+      for (size_t i = 0; i < count; ++i)
+        found->second.access.at(rights[i].location.id) = rights[i].flags;
+      at += found->second.bytes;
+    }
     return CUDA_SUCCESS;
   });
 }

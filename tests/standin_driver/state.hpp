@@ -80,7 +80,8 @@ struct State {
 
 State& state();
 
-/// Whether STANDIN_LACKS lists it: "export", "peer-access", "stream-writes" or "stream-waits".
+/// Whether STANDIN_LACKS lists it: "export", "import" (which then gives zeros), "peer-access",
+/// "stream-writes" or "stream-waits".
 bool lacks(std::string_view feature);
 
 using Lock = std::unique_lock<std::mutex>;

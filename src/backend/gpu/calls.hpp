@@ -31,7 +31,7 @@ struct Vendor {
   const char* name;
   const char* prefix;        ///< Of its calls: "cuda" as in cudaMalloc.
   const char* device_files;  ///< The start of their paths.
-  bool captures_flags;       ///< Whether a graph records a stream's waits for memory.
+  bool waits_everywhere;     ///< Whether graphs and the default stream may wait for memory too.
 };
 
 /// One vendor's driver calls, with no logic. All else that a GPU back end does is shared.

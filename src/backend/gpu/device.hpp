@@ -28,7 +28,7 @@ class GpuDevice final : public Backend {
   void unreserve(Range range) noexcept override;
   os::Fd create(Range range) override;
   void map(Range range, const os::Fd& segment, Access access) override;
-  void seal(Range range, const os::Fd& segment, bool writable) override;
+  void grant(Range whole, Access access) override;
   void unmap(Range range) noexcept override;
   void pin(Range range) override;
   bool can_reach(Backend& peer) override;
@@ -108,7 +108,6 @@ class GpuDevice final : public Backend {
   FlagSupport flag_support();
   FlagSupport try_flags();
   StreamRef trial_stream();
-  void map_handle(Range range, Calls::Handle handle, Access access);
   void check_with_descriptors(Status status, std::string_view action) const;
   void fail_unless_free(std::uint64_t bytes, bool failed_already) const;
   Range range_of(const void* inside) const;

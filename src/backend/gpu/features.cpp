@@ -4,6 +4,7 @@
 
 #include "backend/event.hpp"
 #include "backend/gpu/device.hpp"
+#include "os/log.hpp"
 #include "os/process.hpp"
 #include "os/wait.hpp"
 
@@ -45,6 +46,10 @@ bool GpuDevice::exports_memory() {
       calls_.check(calls_.can_export(index_, answer), "ask what a GPU can do");
     if (answer == Answer::try_it) answer = try_exporting() ? Answer::yes : Answer::no;
     exports_ = answer;
+    os::log([&] {
+      return to_string(device()) +
+             (answer == Answer::yes ? " exports virtual memory" : " has only raw handles");
+    });
   }
   return exports_ == Answer::yes;
 }
@@ -72,12 +77,15 @@ bool GpuDevice::try_exporting() {
   const os::Fd segment(fd);
   if (!is_offered(calls_.import_fd(fd, imported), action)) return false;
 
-  const Range both = reserve(2 * bytes);
+  void* base = nullptr;
+  if (!is_offered(calls_.reserve(2 * bytes, base), action)) return false;
+  const Range both(static_cast<std::byte*>(base), 2 * bytes);
   const auto addresses = on_leaving([&] { unreserve(both); });
-  map_handle(both.first(bytes), made, Access::write);
+  if (!is_offered(calls_.map(both.first(bytes), made), action)) return false;
   const auto first = on_leaving([&] { unmap(both.first(bytes)); });
-  map_handle(both.last(bytes), imported, Access::read);
+  if (!is_offered(calls_.map(both.last(bytes), imported), action)) return false;
   const auto second = on_leaving([&] { unmap(both.last(bytes)); });
+  if (!is_offered(calls_.set_access(index_, both, true), action)) return false;
   const Id written = os::random_id();
   Id seen{};
   copy(trial_stream(), both.data(), written.data(), written.size());
@@ -90,7 +98,7 @@ bool GpuDevice::try_exporting() {
 
 FlagWaits GpuDevice::flag_waits() {
   if (flag_support() != FlagSupport::writes_and_waits) return FlagWaits::none;
-  return calls_.vendor().captures_flags ? FlagWaits::in_graphs_too : FlagWaits::in_streams;
+  return calls_.vendor().waits_everywhere ? FlagWaits::everywhere : FlagWaits::in_side_streams;
 }
 
 GpuDevice::FlagSupport GpuDevice::flag_support() {

@@ -78,30 +78,21 @@ os::Fd GpuDevice::create(Range range) {
   check_with_descriptors(calls_.export_fd(handle.value, fd), "export GPU memory");
   os::Fd segment(fd);
   ::fcntl(fd, F_SETFD, FD_CLOEXEC);
-  map_handle(range, handle.value, Access::write);
+  calls_.check(calls_.map(range, handle.value), "map GPU memory");
   return segment;
 }
 
-void GpuDevice::map(Range range, const os::Fd& segment, Access access) {
+void GpuDevice::map(Range range, const os::Fd& segment, Access /*access*/) {
   const Scope scope(*this);
   AllocationHandle handle(calls_);
   check_with_descriptors(calls_.import_fd(segment.get(), handle.value), "import GPU memory");
-  map_handle(range, handle.value, access);
+  calls_.check(calls_.map(range, handle.value), "map GPU memory");
 }
 
-void GpuDevice::map_handle(Range range, Calls::Handle handle, Access access) {
-  calls_.check(calls_.map(range, handle), "map GPU memory");
-  if (const Status status = calls_.set_access(index_, range, access == Access::write);
-      status != 0) {
-    unmap(range);
-    calls_.raise(status, "give the GPU access to its memory");
-  }
-}
-
-void GpuDevice::seal(Range range, const os::Fd& /*segment*/, bool writable) {
-  if (writable) return;
+void GpuDevice::grant(Range whole, Access access) {
   const Scope scope(*this);
-  calls_.check(calls_.set_access(index_, range, false), "make GPU memory read-only");
+  calls_.check(calls_.set_access(index_, whole, access == Access::write),
+               "set the GPU's access to its memory");
 }
 
 void GpuDevice::unmap(Range range) noexcept {

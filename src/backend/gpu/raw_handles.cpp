@@ -29,6 +29,11 @@ RawAllocation GpuDevice::allocate_raw(std::uint64_t bytes) {
   calls_.check(status, "allocate GPU memory");
   try {
     return export_raw(base);
+  } catch (const Unsupported&) {
+    calls_.free(base);
+    fail<Unsupported>("{} can export neither virtual memory nor raw handles; {}use device='cpu'",
+                      to_string(device()),
+                      kind_ == DeviceKind::hip ? "set HSA_ENABLE_IPC_MODE_LEGACY=0, or " : "");
   } catch (...) {
     calls_.free(base);
     throw;

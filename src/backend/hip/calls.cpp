@@ -23,7 +23,8 @@ class HipCalls final : public gpu::Calls {
   using Memory = hipMemGenericAllocationHandle_t;
 
  public:
-  // A capture leaves out a stream's waits for memory, and runs them at once.
+  // A capture leaves out a stream's waits for memory, and runs them at once. Mapping memory waits
+  // for the default stream, so a wait there would stop every get().
   gpu::Vendor vendor() const override {
     return {DeviceKind::hip, "HIP", "hip", device_file, false};
   }
@@ -32,6 +33,7 @@ class HipCalls final : public gpu::Calls {
       case hipErrorNotReady:
         return Fault::not_ready;
       case hipErrorInvalidValue:
+      case hipErrorInvalidDevicePointer:
         return Fault::refused;
       case hipErrorOutOfMemory:
         return Fault::out_of_memory;
