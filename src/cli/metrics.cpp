@@ -114,6 +114,15 @@ void expose_channel(Exposition& out, const protocol::ChannelReport& report) {
           report.lost);
 }
 
+void expose_group(Exposition& out, const protocol::GroupReport& report) {
+  const std::vector name{label("name", report.name)};
+  out.add("group_size", "Ranks that the group needs.", name, report.size);
+  for (const protocol::RankReport& rank : report.ranks) {
+    out.add("group_steps_total", "Steps that a rank has reached.",
+            {name[0], label("rank", std::to_string(rank.rank))}, rank.steps);
+  }
+}
+
 }  // namespace
 
 int run_metrics(const Arguments& arguments) {
@@ -131,6 +140,7 @@ int run_metrics(const Arguments& arguments) {
     for (const ListedVersion& listed : survey->entries) expose_version(out, listed);
     for (const ListedVersion& listed : survey->old_versions) expose_version(out, listed);
     for (const ListedChannel& listed : survey->channels) expose_channel(out, listed.report);
+    for (const protocol::GroupReport& report : survey->groups) expose_group(out, report);
   }
   out.print();
   return 0;

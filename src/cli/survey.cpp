@@ -6,6 +6,7 @@
 
 #include "backend/devices.hpp"
 #include "client/client.hpp"
+#include "group/seat.hpp"
 
 namespace tensorshm::cli {
 namespace {
@@ -47,6 +48,7 @@ Survey take_survey(const Store& store, std::vector<ListedChannel> channels) {
   Survey survey;
   survey.status = detail::Client::of(store)->call(protocol::Status{}).body;
   survey.channels = std::move(channels);
+  survey.groups = group::list_groups(store, "");
   for (ListedVersion& listed : list_versions(store, "")) {
     std::vector<ListedVersion>& list = listed.current ? survey.entries : survey.old_versions;
     // A name that was replaced between two pages is current in both.

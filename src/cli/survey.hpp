@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cli/channel_table.hpp"
+#include "protocol/group_messages.hpp"
 #include "store/listing.hpp"
 
 namespace tensorshm::cli {
@@ -26,6 +27,7 @@ struct Survey {
   std::vector<ListedVersion> entries;
   std::vector<ListedVersion> old_versions;
   std::vector<ListedChannel> channels;
+  std::vector<protocol::GroupReport> groups;
   std::vector<DeviceMemory> memory;  ///< The host first, even with nothing on it.
 };
 

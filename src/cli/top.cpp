@@ -5,6 +5,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/fitted_table.hpp"
+#include "cli/group_table.hpp"
 #include "cli/memory_bars.hpp"
 #include "cli/screen.hpp"
 #include "cli/survey.hpp"
@@ -67,6 +68,14 @@ FittedTable rate_table(const std::vector<ListedChannel>& channels) {
   return table;
 }
 
+FittedTable rank_table(const std::vector<protocol::GroupReport>& groups) {
+  using enum FittedTable::Kind;
+  FittedTable table{{{"GROUP", name}, {"JOINED"}, {"DEVICE", text, 2}, {"RANKS", text, 1}}};
+  const std::vector<Row> rows = groups_as_rows(groups);
+  table.rows.assign(rows.begin() + 1, rows.end());
+  return table;
+}
+
 /// Gives each section the lines that it wants, or else an equal share of what the shorter leave.
 std::vector<std::size_t> share_lines(const std::vector<std::size_t>& wanted, std::size_t left) {
   std::vector<std::size_t> given(wanted.size());
@@ -90,7 +99,7 @@ Lines draw_frame(const Survey& survey, const std::string& directory, ScreenSize 
                                    up / 60 % 60, up % 60, survey.status.clients, directory),
                        size.columns)};
   std::vector tables{version_table(survey.entries, true), version_table(survey.old_versions, false),
-                     rate_table(survey.channels)};
+                     rate_table(survey.channels), rank_table(survey.groups)};
   std::erase_if(tables, [](const FittedTable& table) { return table.rows.empty(); });
   std::vector wanted{survey.memory.size() + 2};
   for (const FittedTable& table : tables) wanted.push_back(table.rows.size() + 2);

@@ -22,10 +22,9 @@ std::string Group::key_of(std::optional<std::int32_t> rank) const {
   return fmt::format("rank/{:02x}/{}", fmt::join(state_.id, ""), rank ? std::to_string(*rank) : "");
 }
 
-Group::Rank& Group::seat(const Joined& joined, std::vector<SharedFd> fds) {
+Group::Rank& Group::seat(const Joined& joined, const std::vector<SharedFd>& fds) {
   const auto on_lifeline = [this] { context_.on_change(name_); };
-  return ranks_.try_emplace(joined.rank, joined, std::move(fds), context_.events, on_lifeline)
-      .first->second;
+  return ranks_.try_emplace(joined.rank, joined, fds, context_.events, on_lifeline).first->second;
 }
 
 void Group::commit(const Rank& rank) {

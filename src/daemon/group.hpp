@@ -78,7 +78,7 @@ class Group {
 
   protocol::Board& board() const { return board_memory_.as<protocol::Board>(); }
   std::string key_of(std::optional<std::int32_t> rank = {}) const;
-  Rank& seat(const Joined& joined, std::vector<SharedFd> fds);
+  Rank& seat(const Joined& joined, const std::vector<SharedFd>& fds);
   void commit(const Rank& rank);
   void update_board();
 

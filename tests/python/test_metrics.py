@@ -41,7 +41,15 @@ def busy(store):
         tx.send(bytes(256))
     rx = store.receiver("frames")
     _message = rx.recv()
-    yield store.directory
+    with store.group("ranks", rank=0, size=1, device="cpu") as group:
+        group.barrier()
+        yield store.directory
+
+
+def test_groups_show_here_and_in_top(busy):
+    samples = scrape(busy)
+    assert (samples["group_size", "ranks"], samples["group_steps_total", "ranks", "0"]) == (1, 3)
+    assert re.search(r"ranks +1 of 1 +cpu +0: .* at step 3", cli(busy, "top").stdout)
 
 
 def test_with_no_daemon_it_reports_that_and_starts_none(directory):
