@@ -26,6 +26,12 @@ if(TENSORSHM_HIP AND NOT TENSORSHM_SANITIZE)
     OUTPUT_NAME amdhip64 SOVERSION 7 CXX_VISIBILITY_PRESET default SKIP_BUILD_RPATH ON
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/hip-shim)
 endif()
+if(NOT TENSORSHM_SANITIZE)
+  add_library(faults SHARED soak/faults.cpp)
+  target_link_libraries(faults PRIVATE tensorshm_warnings ${CMAKE_DL_LIBS})
+  target_compile_options(faults PRIVATE -U_FORTIFY_SOURCE) # It defines open() and pread().
+  set_target_properties(faults PROPERTIES CXX_VISIBILITY_PRESET default)
+endif()
 add_library(uses_plain_exporter INTERFACE)
 add_dependencies(uses_plain_exporter plain_exporter)
 target_include_directories(uses_plain_exporter INTERFACE .)

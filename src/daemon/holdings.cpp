@@ -176,7 +176,10 @@ Holdings::Remains Holdings::retire(const VersionKey& key) {
 }
 
 SharedFd Holdings::lease(const VersionKey& key, const Peer& holder) {
-  Held& held = versions_.at(key);
+  return lease(versions_.at(key), holder);
+}
+
+SharedFd Holdings::lease(Held& held, const Peer& holder) {
   const Holders::Ref known = holders_.of(holder);
   if (held.leases.size() >= held.prune_at) prune(held);
   SharedFd lease = share(os::take_lease(*held.manifest, known->lease_number));

@@ -57,6 +57,7 @@ class Holdings {
 
   bool contains(const VersionKey& key) const { return versions_.contains(key); }
   SharedFd lease(const VersionKey& key, const Peer& holder);
+  SharedFd lease(Held& held, const Peer& holder);
   /// What a reader needs: a lease, a lease on each source, and the segments.
   std::vector<SharedFd> open(const VersionKey& key, const Peer& holder);
 

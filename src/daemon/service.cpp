@@ -206,14 +206,16 @@ void Service::publish(SessionId id, const protocol::Publish& publish, std::vecto
     }
     held = holdings_.prepare(publish, catalog_.resolve(publish.sources), std::move(fds));
   }
+  const Peer& peer = sessions_.at(id).peer();
+  std::vector<SharedFd> lease;
+  if (publish.wants_lease && held) lease.push_back(holdings_.lease(*held, peer));
   const Catalog::Outcome outcome = catalog_.apply(publish);
 
   const VersionKey key = VersionKey::of(publish.name, outcome.result);
-  if (held) holdings_.add(key, std::move(*held));
-  std::vector<SharedFd> lease;
-  // The descriptor that came with the manifest is closed by now, so there is room for this one.
-  if (publish.wants_lease && holdings_.contains(key)) {
-    lease.push_back(holdings_.lease(key, sessions_.at(id).peer()));
+  if (held) {
+    holdings_.add(key, std::move(*held));
+  } else if (publish.wants_lease && holdings_.contains(key)) {
+    lease.push_back(holdings_.lease(key, peer));
   }
   log_request(sessions_.at(id), "published", publish.name, outcome.result.version);
   answer(id, outcome, std::move(lease), publish.waits_for_freeing);

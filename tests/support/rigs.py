@@ -127,6 +127,8 @@ class GpuRig(_Rig):
                 driver.wait(stream)
 
     def write(self, tensor, array):
+        if tensor.device == "cpu":
+            return HostRig.write(self, tensor, array)
         array = np.ascontiguousarray(array)
         with self.on(int(tensor.device.partition(":")[2])) as driver:
             if array.size:

@@ -1,0 +1,199 @@
+"""Starts the daemon and the clients, kills them at random, and looks for hangs and leaks."""
+
+import collections
+import json
+import os
+import random
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from support.peers import eventually
+from support.system import PROGRAM, cli, daemon_pids, descriptors, segment_bytes
+
+from . import client
+from .board import Board, Dial, Phase, shared
+from .jobs import JOBS
+
+HANG_SECONDS = 60
+#: One call in so many fails.
+CLIENT_FAULTS, DAEMON_FAULTS = 300, 1000
+#: Heaps do not shrink to the byte, and the daemon remembers its last 8,192 results.
+RESIDENT_SLACK_BYTES = 16 << 20
+
+
+def _resident_bytes(pid):
+    """Without the pages of files, which come in as code is first run."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(status.partition("RssAnon:")[2].split()[0])
+
+
+class Soak:
+    def __init__(self, folder, backend, clients, seed):
+        self.folder, self.backend, self.clients = folder, backend, clients
+        self.directory = folder / "store"
+        self.board = shared(Board, folder / "board")
+        self.client_dial = shared(Dial, folder / "client-dial")
+        self.daemon_dial = shared(Dial, folder / "daemon-dial")
+        self.kills = collections.Counter()
+        self._choose, self._pids = random.Random(seed), {}
+        # A keeper that meets a fault says so and ends, and the server starts another.
+        self._daemon_errors = (folder / "daemon-errors").open("a+")
+        self._serve = subprocess.Popen(
+            [PROGRAM, "serve", "--dir", self.directory],
+            env={**os.environ, "FAULTS_DIAL": str(folder / "daemon-dial")},
+            stdout=subprocess.DEVNULL,
+            stderr=self._daemon_errors,
+        )
+
+    def run(self, seconds):
+        """Returns what is in use before and after."""
+        self._server = self._whole_daemon()[0]
+        self._work(until=lambda: all(self.jobs_done().values()), is_rough=False)
+        before = self._settle()
+        end = time.monotonic() + seconds
+        self._work(until=lambda: time.monotonic() > end, is_rough=True)
+        after = self._settle(before)
+        self.board.phase = Phase.EXIT
+        self._await(lambda: not self._pids)
+        return before, after
+
+    def close(self):
+        self.daemon_dial.one_in = 0
+        for pid in self._pids.values():
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+        self._serve.terminate()
+        self._serve.wait()
+        self._daemon_errors.close()
+
+    def jobs_done(self):
+        seats = self.board.seats
+        return {job.__name__: sum(it.done[i] for it in seats) for i, job in enumerate(JOBS)}
+
+    def _work(self, until, is_rough):
+        self.board.phase = Phase.WORK
+        self.client_dial.one_in = CLIENT_FAULTS * is_rough
+        self.daemon_dial.one_in = DAEMON_FAULTS * is_rough
+        give_up_at = time.monotonic() + 2 * HANG_SECONDS
+        while not until():
+            assert is_rough or time.monotonic() < give_up_at, self.jobs_done()
+            for number in set(range(self.clients)) - set(self._pids):
+                self._pids[number] = client.start(self, number, self._choose.getrandbits(32))
+            time.sleep(self._choose.random() * 0.4)
+            self._look()
+            if is_rough:
+                self._kill_a_client() if self._choose.random() < 0.8 else self._hit_the_daemon()
+        self.client_dial.one_in = self.daemon_dial.one_in = 0
+
+    def _last_words(self):
+        self._daemon_errors.seek(0)
+        return self._daemon_errors.readlines()[-5:]
+
+    def _look(self):
+        assert self._serve.poll() is None, f"the daemon has ended: {self._last_words()}"
+        for number, pid in list(self._pids.items()):
+            seat = self.board.seats[number]
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                del self._pids[number]
+                assert status == 0, f"client {number} failed in {seat.job.decode()}"
+            elif time.monotonic() - seat.heard_at > HANG_SECONDS:
+                os.kill(pid, signal.SIGUSR1)  # It prints where it is.
+                time.sleep(1)
+                raise AssertionError(f"client {number} hangs in {seat.job.decode()}")
+
+    def _await(self, condition):
+        assert eventually(lambda: self._look() or condition(), 2 * HANG_SECONDS)
+
+    def _kill_a_client(self):
+        number = self._choose.randrange(client.STEADY, self.clients)
+        seat = self.board.seats[number]
+        # One that is starting has nothing to lose, and killing a silent one would hide a hang.
+        if not seat.job or time.monotonic() - seat.heard_at > 2:
+            return
+        pid = self._pids.pop(number)
+        os.kill(pid, signal.SIGKILL)
+        status = os.waitpid(pid, 0)[1]
+        assert status == signal.SIGKILL, f"client {number} failed in {seat.job.decode()}"
+        seat.job = b""
+        self.kills["clients"] += 1
+
+    def _whole_daemon(self, without=None):
+        pids = []
+
+        def is_whole():
+            pids[:] = daemon_pids(self.directory)
+            return len(pids) == 2 and without not in pids
+
+        self._await(is_whole)
+        return pids
+
+    def _hit_the_daemon(self):
+        # With no faults meanwhile, since the names are lost if both of its processes end.
+        self.daemon_dial.one_in = 0
+        server, keeper = self._whole_daemon()
+        assert server == self._server, f"a fault has ended the server: {self._last_words()}"
+        what = self._choose.choice(["servers", "servers", "keepers", "keepers", "restarts"])
+        victim = server if what == "servers" else keeper
+        if what == "restarts":
+            cli(self.directory, "restart")
+        else:
+            os.kill(victim, signal.SIGKILL)
+        self._server = self._whole_daemon(without=victim)[0]
+        self.kills[what] += 1
+        self.daemon_dial.one_in = DAEMON_FAULTS
+
+    def _names(self):
+        return json.loads(cli(self.directory, "ls", "--json").stdout)
+
+    def _enter(self, phase):
+        self.board.phase = phase
+        steady = self.board.seats[: client.STEADY]
+        self._await(
+            lambda: len(self._pids) == len(steady) and {it.phase for it in steady} == {phase}
+        )
+
+    def _settle(self, baseline=None):
+        self._enter(Phase.LET_GO)
+        for name in {it["name"] for it in self._names()}:
+            cli(self.directory, "rm", name, status=None)  # It may be an old version, or transient.
+        for seat in self.board.seats:
+            seat.acknowledged_version = 0
+        self._enter(Phase.TRIM)
+        assert eventually(lambda: not self._names()), f"these are still held: {self._names()}"
+        history = []
+
+        def is_settled():
+            time.sleep(0.1)
+            history.append(self._in_use())
+            if baseline:
+                return not leaks(baseline, history[-1])
+            return len(history) > 4 and not leaks(history[-1], history[-5])
+
+        eventually(is_settled, 15)
+        # A connection of ours that the daemon has not yet closed must not raise the baseline.
+        return (
+            history[-1] if baseline else min(history[-5:], key=lambda it: it["server: descriptors"])
+        )
+
+    def _in_use(self):
+        owners = dict(zip(["server", "keeper"], self._whole_daemon(), strict=True))
+        owners |= {f"client {number}": pid for number, pid in self._pids.items()}
+        labels = "memfd:tensorshm", "standin-gpu"
+        in_use = {
+            "GPU bytes": self.board.seats[0].gpu_bytes,
+            "shared bytes": sum(segment_bytes(owners.values(), it) for it in labels),
+        }
+        for owner, pid in owners.items():
+            in_use[f"{owner}: descriptors"] = len(descriptors(pid))
+            in_use[f"{owner}: resident bytes"] = _resident_bytes(pid)
+        return in_use
+
+
+def leaks(before, after):
+    def slack(what):
+        return RESIDENT_SLACK_BYTES if what.endswith("resident bytes") else 0
+
+    return [what for what in before if after[what] > before[what] + slack(what)]
