@@ -4,6 +4,7 @@
 ifeq ($(origin PYTHON),undefined)
 PYTHON := $(CURDIR)/.venv/bin/python
 BUILD_TOOLS := .venv/.build-tools
+HIP_HEADERS := .venv/.hip-headers
 DEV_TOOLS := .venv/.dev-tools
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
@@ -18,6 +19,7 @@ CMAKE := cmake -G Ninja --log-level=WARNING -S . -DCMAKE_UNITY_BUILD=ON \
 	-DCMAKE_UNITY_BUILD_BATCH_SIZE=16 \
 	-DPython_EXECUTABLE=$$($(PYTHON) -c 'import sys; print(sys.executable)')
 PYTEST := $(PYTHON) -m pytest -q $(if $(K),-k "$(K)")
+ASAN := address,undefined
 STANDIN := LD_LIBRARY_PATH=$(CURDIR)/$(BUILD)/standin
 # The HIP shim's version, and what it lacks.
 SHIMS := 7.1: 6.4:stream-writes 5.2:export
@@ -28,13 +30,16 @@ on_gpu = $(1) timeout 300 $(PYTEST) -n 8 -m 'not alone' $(2) || status=1; \
 CXX_FILES = $(shell find include src python integrations tests examples benchmarks cmake \
 	-name '*.cpp' -o -name '*.hpp' -o -name '*.cu')
 
-.PHONY: build build-tests demo test test-cpp test-python test-hip test-sanitizers test-install \
-	test-gpu test-gpu-hip test-amd bench gpu fuzz lint format clean
+.PHONY: build dev-tools build-tests build-address build-thread demo test test-cpp test-python \
+	test-hip test-sanitizers test-install test-gpu test-gpu-hip test-amd bench soak gpu fuzz lint \
+	lint-quick lint-tidy format clean
 .NOTPARALLEL:
 
 build: $(BUILD_TOOLS)
 	$(CMAKE) -B $(BUILD) -DTENSORSHM_PYTHON=ON
 	cmake --build $(BUILD) -j $(JOBS) --target _core tensorshm_program
+
+dev-tools: $(DEV_TOOLS)
 
 build-tests: $(DEV_TOOLS)
 	$(CMAKE) -B $(BUILD) -DTENSORSHM_PYTHON=ON -DTENSORSHM_TESTS=ON -DTENSORSHM_WERROR=ON \
@@ -44,7 +49,15 @@ build-tests: $(DEV_TOOLS)
 demo: build
 	$(PYTHON) examples/python/demo.py $(if $(MODEL),"$(MODEL)")
 
-test: lint test-cpp test-python test-hip test-sanitizers test-install
+# Downloads and tests mostly wait, so a compiler works beside them, and gives way to them.
+beside = nice -n 19 $(MAKE) -o build-tests $(2) >build/beside.log 2>&1 & \
+	$(MAKE) -o build-tests $(1); status=$$?; wait $$! || status=1; cat build/beside.log; exit $$status
+test: $(BUILD_TOOLS) $(HIP_HEADERS)
+	mkdir -p build
+	$(call beside,dev-tools,build-thread)
+	$(MAKE) lint-quick
+	$(call beside,test-cpp test-python test-hip,lint-tidy build-address)
+	$(call beside,-o build-address -o build-thread test-sanitizers,test-install)
 
 test-cpp: build-tests
 	ctest --test-dir $(BUILD) --output-on-failure
@@ -60,13 +73,14 @@ test-hip: build-tests
 			$(PYTEST) -n $$((2 * $(JOBS))) tests/conformance --backend hip; \
 	done
 
+build-address build-thread: build-%: $(BUILD_TOOLS)
+	$(CMAKE) -B build/$* -DTENSORSHM_TESTS=ON -DTENSORSHM_SANITIZE=$(subst address,$(ASAN),$*) \
+		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1
+	cmake --build build/$* -j $(JOBS) --target cpp_tests
+
 # Older sanitizer runtimes crash under the address randomisation of newer kernels.
-test-sanitizers: $(DEV_TOOLS)
-	set -e; for sanitizer in address,undefined thread; do \
-		folder=build/$${sanitizer%,*}; \
-		$(CMAKE) -B $$folder -DTENSORSHM_TESTS=ON -DTENSORSHM_SANITIZE=$$sanitizer \
-			-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1; \
-		cmake --build $$folder -j $(JOBS) --target cpp_tests; \
+test-sanitizers: build-address build-thread
+	set -e; for folder in build/address build/thread; do \
 		$$(setarch -R true 2>/dev/null && echo setarch -R) \
 			ctest --test-dir $$folder --output-on-failure; \
 	done
@@ -92,24 +106,35 @@ test-amd: build-tests
 bench: build-tests
 	timeout 900 $(PYTHON) benchmarks/run.py $(ONLY)
 
+# BACKEND=cuda takes the NVIDIA GPU, and BACKEND=standin the stand-in driver.
+SOAK_SECONDS ?= 300
+BACKEND ?= host
+soak: build-tests
+	cd tests && $(if $(filter standin,$(BACKEND)),$(STANDIN)) $(PYTHON) -m soak \
+		--seconds $(SOAK_SECONDS) --backend $(subst standin,cuda,$(BACKEND)) --seed $(or $(SEED),1)
+
 gpu:
-	$(MAKE) -k test-gpu test-gpu-hip bench
+	$(MAKE) -k test-gpu test-gpu-hip bench soak BACKEND=cuda
 
 FUZZ_SECONDS ?= 60
 FUZZ_CXX ?= clang++
 fuzz: $(BUILD_TOOLS)
 	ls "$$($(FUZZ_CXX) -print-runtime-dir)"/libclang_rt.fuzzer*.a >/dev/null 2>&1 || \
 		scripts/system-packages.sh clang libclang-rt-dev
-	$(CMAKE) -B build/fuzz -DTENSORSHM_FUZZ=ON -DTENSORSHM_SANITIZE=address,undefined \
+	$(CMAKE) -B build/fuzz -DTENSORSHM_FUZZ=ON -DTENSORSHM_SANITIZE=$(ASAN) \
 		-DCMAKE_CXX_COMPILER=$(FUZZ_CXX) -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"
 	cmake --build build/fuzz -j $(JOBS) --target fuzzer
 	scripts/fuzz.sh build/fuzz $(FUZZ_SECONDS) $(ONLY)
 
-lint: build-tests
+lint: lint-quick lint-tidy
+
+lint-quick: build-tests
 	@clang-format --dry-run -Werror $(CXX_FILES)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m mypy
+
+lint-tidy: build-tests
 	$(PYTHON) scripts/tidy.py $(BUILD) $(JOBS)
 
 format: $(DEV_TOOLS)
@@ -129,7 +154,10 @@ clean:
 	ln -sf $(SITE)/tensorshm/bin/tensorshm .venv/bin/tensorshm
 	touch $@
 
-.venv/.dev-tools: requirements-dev.txt .venv/.build-tools
+.venv/.hip-headers: .venv/.build-tools
 	[ -d "$${ROCM_PATH:-/opt/rocm}" ] || scripts/system-packages.sh libamdhip64-dev
+	touch $@
+
+.venv/.dev-tools: requirements-dev.txt .venv/.hip-headers
 	$(PYTHON) -m pip install -q -r $<
 	touch $@
