@@ -28,11 +28,13 @@ class Borrowed:
         self._stream = stream_handle(stream) if self._given and self._ordered else None
         self._gpu: int | None = None
         self._torch_gpus = {-1}
+        #: For each class of PyTorch tensor, the device whose stream has been seen to.
+        self._familiar: dict[type, int] = {}
         self.keys: list[str] = []
         self.sources: list[_core.Source] = []
         for key, value in named.items():
             try:
-                self.sources.append(self._borrow(value))
+                self.sources.append(self._borrow_familiar(value) or self._borrow(value))
             except Error as error:
                 raise type(error)(f"tensor {key!r}: {error}") from None
             except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
@@ -45,6 +47,21 @@ class Borrowed:
     @property
     def stream(self) -> int:
         return 0 if self._stream is None else self._stream or LEGACY_STREAM
+
+    def _borrow_familiar(self, tensor: Any) -> _core.Source | None:
+        """A quicker way for the rest of a model. It leaves all that is unusual to `_borrow`."""
+        device = self._familiar.get(type(tensor))
+        if device is None:
+            return None
+        try:
+            if tensor.get_device() != device or tensor.is_conj() or tensor.is_neg():
+                return None
+            if tensor.untyped_storage().nbytes() == 0:
+                return None
+            # This refuses sparse, nested, quantized and meta tensors.
+            return _core.borrow_capsule(self._export(tensor.detach() if self._in_place else tensor))
+        except (BufferError, RuntimeError):
+            return None
 
     def _borrow(self, value: Any) -> _core.Source:
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
@@ -71,6 +88,7 @@ class Borrowed:
     # Not through __dlpack__, which is slower and refuses tensors that are not on the current GPU.
     def _borrow_torch(self, torch: Any, tensor: Any) -> _core.Source:
         check_torch(torch, tensor)
+        kind = type(tensor)
         if tensor.is_conj() or tensor.is_neg():
             if self._in_place:
                 raise Unsupported("its sign or conjugation is lazy, and takes a copy to resolve")
@@ -82,7 +100,11 @@ class Borrowed:
         if not self._given and (gpu := _torch_gpu(torch, tensor)) not in self._torch_gpus:
             self._torch_gpus.add(gpu)
             self._follow(gpu, torch.cuda.current_stream(gpu).cuda_stream, tensor.is_cuda)
-        return _core.borrow_capsule(torch.utils.dlpack.to_dlpack(tensor))
+        self._export = torch.utils.dlpack.to_dlpack
+        # Once CUDA is in use, each host tensor must be asked whether it is pinned.
+        if self._given or tensor.is_cuda or not torch.cuda.is_initialized():
+            self._familiar[kind] = tensor.get_device()
+        return _core.borrow_capsule(self._export(tensor))
 
     def _borrow_dlpack(self, value: Any) -> _core.Source:
         if package_of(value) == "paddle":

@@ -148,7 +148,7 @@ def view_of_freed_storage():
 )
 def test_what_is_no_tensor_is_refused_with_its_key_and_a_remedy(store, make, remedy):
     with pytest.raises(tensorshm.InvalidArgument, match=f"'bad'.*{remedy}"):
-        store.put("a", {"good": b"1", "bad": make()})
+        store.put("a", {"good": torch.ones(1), "bad": make()})
     assert "a" not in store
 
 
