@@ -12,7 +12,7 @@ import tensorshm
 from harness import PROGRAM
 
 NEED_A_GPU = ["entries", "load", "sharing", "frames", "live", "hip"]
-EVERYWHERE = ["groups", "channels", "daemon"]
+EVERYWHERE = ["groups", "channels", "daemon", "scale"]
 
 
 def describe_gpu() -> str | None:
