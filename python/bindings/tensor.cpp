@@ -5,6 +5,7 @@
 
 #include "bindings.hpp"
 #include "core/fail.hpp"
+#include "core/shape.hpp"
 #include "core/tensor_owner.hpp"
 #include "tensorshm/dlpack.hpp"
 
@@ -36,18 +37,11 @@ Pair dlpack_device(const Tensor& tensor) {
   return {device.device_type, device.device_id};
 }
 
-std::size_t reach(const Tensor& tensor) {
-  std::int64_t elements = 1;
-  for (std::size_t i = 0; i < tensor.shape().size(); ++i)
-    elements += (tensor.shape()[i] - 1) * tensor.strides()[i];
-  return elements * element_bytes(tensor.dtype());
-}
-
 Tensor host_copy(const Tensor& tensor) {
   if (tensor.device().is_gpu()) {
     throw nb::buffer_error("tensorshm does not copy GPU tensors out; clone the shared one");
   }
-  if (tensor.nbytes() != 0 && reach(tensor) != tensor.nbytes()) {
+  if (!is_dense(tensor.shape(), tensor.strides())) {
     throw nb::buffer_error("tensorshm does not copy a view with gaps out; copy the shared one");
   }
   const auto copy = std::make_shared<std::vector<char>>(tensor.data<char>(),

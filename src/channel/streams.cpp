@@ -1,10 +1,8 @@
 #include "channel/streams.hpp"
 
-#include <map>
-#include <mutex>
-
 #include "backend/devices.hpp"
 #include "backend/event.hpp"
+#include "backend/stream_for.hpp"
 
 namespace tensorshm::channel {
 namespace {
@@ -20,17 +18,7 @@ bool is_usable(const StreamUse& use) {
 }
 
 /// A stream of our own waits for several of the user's, so that none of those waits for another.
-StreamRef joining_stream(Backend& gpu) {
-  struct JoiningStreams {
-    std::mutex mutex;
-    std::map<Backend*, StreamRef> by_gpu;
-  };
-  JoiningStreams& all = os::process_wide<JoiningStreams>();
-  const std::lock_guard lock(all.mutex);
-  StreamRef& stream = all.by_gpu[&gpu];
-  if (stream == StreamRef{}) stream = gpu.create_stream();
-  return stream;
-}
+StreamRef joining_stream(Backend& gpu) { return stream_for<StreamUse>(gpu); }
 
 }  // namespace
 

@@ -31,7 +31,7 @@ Dims row_major_strides(DimSpan shape);
 bool is_row_major(DimSpan shape, DimSpan strides);
 
 /// Whether the elements fill a block with no gap or overlap, in any order of the dimensions.
-bool is_dense(DimSpan shape, DimSpan strides);
+TENSORSHM_API bool is_dense(DimSpan shape, DimSpan strides);
 
 /// The strides that a copy gets: its own if they are dense, else row-major.
 Dims stored_strides(DimSpan shape, DimSpan strides);

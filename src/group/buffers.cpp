@@ -1,8 +1,7 @@
 #include "group/buffers.hpp"
 
-#include <map>
-
 #include "backend/devices.hpp"
+#include "backend/stream_for.hpp"
 #include "core/text.hpp"
 #include "os/process.hpp"
 
@@ -24,17 +23,7 @@ class BufferUser final : public StreamUser {
 
 }  // namespace
 
-StreamRef own_stream(Backend& backend) {
-  struct OwnStreams {
-    std::mutex mutex;
-    std::map<Backend*, StreamRef> by_device;
-  };
-  OwnStreams& all = os::process_wide<OwnStreams>();
-  const std::lock_guard lock(all.mutex);
-  StreamRef& stream = all.by_device[&backend];
-  if (stream == StreamRef{}) stream = backend.create_stream();
-  return stream;
-}
+StreamRef own_stream(Backend& backend) { return stream_for<Buffers>(backend); }
 
 std::shared_ptr<Buffers> Buffers::make(Backend& backend, const Seat& seat, std::uint64_t bytes) {
   auto buffers = released_after_work(std::unique_ptr<Buffers>(new Buffers(backend)));

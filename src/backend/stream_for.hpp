@@ -1,0 +1,26 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "backend/backend.hpp"
+#include "os/fork.hpp"
+
+namespace tensorshm {
+
+/// A stream that the library keeps for the life of the process. Each `Purpose` has its own, so
+/// that none waits behind another's work.
+template <class Purpose>
+StreamRef stream_for(Backend& backend) {
+  struct Streams {
+    std::mutex mutex;
+    std::map<Backend*, StreamRef> by_device;
+  };
+  auto& all = os::process_wide<Streams>();
+  const std::lock_guard lock(all.mutex);
+  StreamRef& stream = all.by_device[&backend];
+  if (stream == StreamRef{}) stream = backend.create_stream();
+  return stream;
+}
+
+}  // namespace tensorshm
