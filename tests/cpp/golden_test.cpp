@@ -14,6 +14,7 @@
 #include "core/dtype.hpp"
 #include "fuzz/samples.hpp"
 #include "os/memfd.hpp"
+#include "protocol/board.hpp"
 #include "protocol/messages.hpp"
 #include "protocol/ring.hpp"
 
@@ -168,6 +169,32 @@ TEST(Golden, EveryWordOfAChannelLiesWhereItIsRecorded) {
         encoded(ring.notes().data() - memory.bytes().data(), size_bytes);
   }
   expect_golden("channel", channel_layout, ours);
+}
+
+TEST(Golden, EveryWordOfAGroupLiesWhereItIsRecorded) {
+  using namespace protocol;
+  using C = Mishap::Cause;
+  GoldenRecords ours{
+      {"enum.Cause", encoded(C::died, C::left, C::gave_up, C::timed_out, C::clashed, C::removed)},
+      {"board.size", encoded(sizeof(Board), Post::call_bits, Post::release_byte)}};
+  const os::SharedMemory memory(os::make_memfd("board", sizeof(Board)), sizeof(Board));
+  auto& board = memory.as<Board>();
+  Post& post = board.posts.back();
+  post.step = 0x41;
+  post.tagged_call = 0x42;
+  post.clashed = 0x43;
+  post.inbox[1] = 0x44;
+  board.seated.store(0x45);
+  board.leased.store(0x46);
+  board.left.store(0x47);
+  board.awaited.back().store(0x48);
+  board.pids.back().store(0x49);
+  board.bell.arm();
+  record_lines(ours, "board", memory.bytes());
+  board.fail(C::clashed, 5);
+  ours["board.failure"] = encoded(
+      reinterpret_cast<std::byte*>(&board.failure) - memory.bytes().data(), board.failure.load());
+  expect_golden("group", group_layout, ours);
 }
 
 }  // namespace tensorshm::test

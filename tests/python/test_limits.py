@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
+import resource
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -79,6 +81,24 @@ def test_a_gpus_own_limit_comes_before_that_of_each_gpu(directory, spawn):
 @pytest.mark.parametrize("limit", ["cpu", "cpu=", "cpu=-1", "cpu=4 apples", "cpu=nan", "disk=1G"])
 def test_a_malformed_limit_is_bad_usage(directory, limit):
     assert "--limit" in cli(directory, "serve", "--limit", limit, status=2).stderr
+
+
+def test_a_connection_past_the_limit_is_refused_and_the_others_go_on(store):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < 9000:
+        pytest.skip("needs 9,000 descriptors")
+    [path] = [it for it in os.scandir(store.directory) if it.name.endswith("sock")]
+    with contextlib.ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        for _ in range(8191):
+            stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)).connect(
+                path.path
+            )
+        with pytest.raises(tensorshm.OutOfMemory, match="8192 connections"):
+            tensorshm.connect(store.directory)
+        assert store.put("a", b"abc") == 1
+    assert eventually(lambda: groups.error_of(tensorshm.connect, store.directory)[0] == "nothing")
 
 
 def test_the_log_has_a_line_for_each_event_and_names_stay_text(directory, spawn, tmp_path):
