@@ -57,9 +57,7 @@ class CudaCalls final : public gpu::Calls {
     contexts_ = std::vector<std::atomic<CUcontext>>(count);
   }
 
-  gpu::Vendor vendor() const override {
-    return {DeviceKind::cuda, "CUDA", "cuda", "/dev/nvidia", true};
-  }
+  gpu::Vendor vendor() const override { return {DeviceKind::cuda, "CUDA", "cuda", true}; }
   Fault classify(Status status) const override {
     switch (status) {
       case CUDA_ERROR_NOT_READY:

@@ -29,9 +29,8 @@ struct PointerFacts {
 struct Vendor {
   DeviceKind kind;
   const char* name;
-  const char* prefix;        ///< Of its calls: "cuda" as in cudaMalloc.
-  const char* device_files;  ///< The start of their paths.
-  bool waits_everywhere;     ///< Whether graphs and the default stream may wait for memory too.
+  const char* prefix;     ///< Of its calls: "cuda" as in cudaMalloc.
+  bool waits_everywhere;  ///< Whether graphs and the default stream may wait for memory too.
 };
 
 /// One vendor's driver calls, with no logic. All else that a GPU back end does is shared.

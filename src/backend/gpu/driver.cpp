@@ -28,7 +28,11 @@ Driver& Driver::of(DeviceKind kind) {
 
 Driver::Driver(std::unique_ptr<Calls> calls) : calls_(std::move(calls)) {
   // With these open in a child, a killed parent's kernels run on and its memory stays allocated.
-  os::drop_device_files_in_children(calls_->vendor().device_files);
+  // The child can use neither vendor's. ROCm's memory also belongs to a render node.
+  for (const char* files : {"/dev/nvidia", hip::device_file})
+    os::drop_device_files_in_children(files);
+  if (calls_->vendor().kind == DeviceKind::hip)
+    os::drop_device_files_in_children("/dev/dri/renderD");
   stop_host_flags_at_exit();
   for (int index = 0; index < calls_->device_count(); ++index) {
     devices_.push_back(owned_.emplace_back(std::make_unique<GpuDevice>(*calls_, index)).get());

@@ -25,9 +25,7 @@ class HipCalls final : public gpu::Calls {
  public:
   // A capture leaves out a stream's waits for memory, and runs them at once. Mapping memory waits
   // for the default stream, so a wait there would stop every get().
-  gpu::Vendor vendor() const override {
-    return {DeviceKind::hip, "HIP", "hip", device_file, false};
-  }
+  gpu::Vendor vendor() const override { return {DeviceKind::hip, "HIP", "hip", false}; }
   Fault classify(Status status) const override {
     switch (status) {
       case hipErrorNotReady:
