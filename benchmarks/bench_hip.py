@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from statistics import median
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -43,16 +44,18 @@ def publish(directory: str, kind: str) -> None:
     torch.cuda.empty_cache()
 
 
+def as_torch(tensor: tensorshm.Tensor) -> torch.Tensor:
+    """A CUDA build of PyTorch takes no ROCm capsule, and no interface that says read-only."""
+    interface = {**tensor.__cuda_array_interface__, "data": (tensor.data_ptr, False)}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+
+
 def attach(directory: str, kind: str) -> list[float]:
-    """With no framework, since a CUDA build of PyTorch takes no ROCm capsule."""
     store, samples = tensorshm.connect(directory), []
     for _ in range(10):
         seconds, tensors = timed(lambda: dict(store.get(kind).items()))
         assert tensors["head"].device == f"{kind}:0"
-        assert (
-            checksums({k: torch.as_tensor(it, device="cuda") for k, it in tensors.items()})
-            == _expected
-        )
+        assert checksums({key: as_torch(it) for key, it in tensors.items()}) == _expected
         del tensors
         while store.list(kind)[0].holders:  # So that each round maps it anew.
             time.sleep(0.002)
