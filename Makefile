@@ -51,6 +51,7 @@ demo: build
 
 # Downloads and tests mostly wait, so a compiler works beside them, and gives way to them.
 beside = nice -n 19 $(MAKE) -o build-tests $(2) >build/beside.log 2>&1 & \
+	trap "kill $$!" INT TERM; \
 	$(MAKE) -o build-tests $(1); status=$$?; wait $$! || status=1; cat build/beside.log; exit $$status
 test: $(BUILD_TOOLS) $(HIP_HEADERS)
 	mkdir -p build

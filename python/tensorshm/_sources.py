@@ -32,7 +32,8 @@ class Borrowed:
         self._familiar: dict[type, int] = {}
         self.keys: list[str] = []
         self.sources: list[_core.Source] = []
-        for key, value in named.items():
+        # A lazy mapping queues its work first, and only then is a stream waited for.
+        for key, value in list(named.items()):
             try:
                 self.sources.append(self._borrow_familiar(value) or self._borrow(value))
             except Error as error:

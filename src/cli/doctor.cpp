@@ -41,22 +41,33 @@ class Findings {
 
 using Verdict = Findings::Verdict;
 
-void check_store(Findings& findings, const Arguments& arguments) {
+void check_directory(Findings& findings, const std::filesystem::path& directory) {
+  const std::string path = quote(directory.native());
+  if (protocol::open_directory(directory, false).fd)
+    return findings.add(Verdict::ok, "directory", path);
+  std::filesystem::path parent = directory;
+  while (!std::filesystem::exists(std::filesystem::symlink_status(parent)))
+    parent = parent.parent_path();
+  if (::access((parent / ".").c_str(), W_OK | X_OK) != 0) os::throw_errno("make " + path);
+  findings.add(Verdict::ok, "directory", path + " will be made");
+}
+
+void check_daemon(Findings& findings, detail::Client& client) {
   try {
-    detail::Client client({.directory = arguments.directory, .autostart = false});
-    const std::string path = quote(client.directory().native());
-    const bool exists = static_cast<bool>(protocol::open_directory(client.directory(), false).fd);
-    if (std::filesystem::path parent = client.directory(); !exists) {
-      while (!std::filesystem::exists(parent)) parent = parent.parent_path();
-      if (::access(parent.c_str(), W_OK | X_OK) != 0) os::throw_errno("make " + path);
-    }
-    findings.add(Verdict::ok, "directory", exists ? path : path + " will be made");
     const std::string release = client.call(protocol::Status{}, {}, Seconds(5)).body.release;
     const bool is_same = release == TENSORSHM_RELEASE;
     findings.add(is_same ? Verdict::ok : Verdict::note, "daemon", "release " + release,
                  is_same ? "" : "`tensorshm restart` moves it to this one, " TENSORSHM_RELEASE ".");
   } catch (const NotFound&) {
     findings.add(Verdict::ok, "daemon", "none runs, and the first client starts one");
+  }
+}
+
+void check_store(Findings& findings, const Arguments& arguments) {
+  try {
+    detail::Client client({.directory = arguments.directory, .autostart = false});
+    check_directory(findings, client.directory());
+    check_daemon(findings, client);
   } catch (const std::exception& error) {
     findings.add(Verdict::failed, "store", error.what(),
                  "Mend that, or choose another directory with --dir or TENSORSHM_DIR.");
@@ -151,6 +162,13 @@ int run_doctor(const Arguments& arguments) {
                fmt::format("release {}, protocol {}", TENSORSHM_RELEASE, protocol::version));
   check_store(findings, arguments);
   check_descriptors(findings);
+  try {
+    const ScratchStore can_be_made;
+  } catch (const std::exception& error) {
+    findings.add(Verdict::failed, "trials", error.what(),
+                 "Set TMPDIR to a folder that you may write to.");
+    return 1;
+  }
   for (const Device device : find_devices(findings)) {
     for (const Trial& trial : trials()) {
       if (trial.needs_gpu && !device.is_gpu()) continue;

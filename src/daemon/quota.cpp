@@ -15,12 +15,13 @@ std::uint64_t counted_bytes(const Region& region) {
 }  // namespace
 
 std::optional<std::uint64_t> Quota::limit_of(const DeviceKey& device) const {
+  std::optional<std::uint64_t> own;
   std::optional<std::uint64_t> for_each_gpu;
   for (const Limit& limit : limits_) {
-    if (limit.kind == device.first && limit.device_uuid == device.second) return limit.bytes;
+    if (limit.kind == device.first && limit.device_uuid == device.second) own = limit.bytes;
     if (!limit.device_uuid && device.first != DeviceKind::cpu) for_each_gpu = limit.bytes;
   }
-  return for_each_gpu;
+  return own ? own : for_each_gpu;
 }
 
 void Quota::check(std::span<const Region> regions) const {

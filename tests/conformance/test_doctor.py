@@ -42,3 +42,12 @@ def test_a_bad_directory_and_a_low_limit_each_come_with_a_remedy(tmp_path):
     assert status == 1
     for words in "FAILED store", "--dir", "FAILED descriptors", "ulimit -Hn", "ok     cpu groups":
         assert words in printed
+
+
+@pytest.mark.parametrize("parent", ["file", "link"])
+def test_directories_that_cannot_be_made_are_found_out(tmp_path, parent):
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to("nowhere")
+    status, printed = doctor(tmp_path / parent / "store", TMPDIR=str(tmp_path / parent))
+    assert status == 1
+    assert "FAILED store" in printed and "Set TMPDIR" in printed

@@ -70,7 +70,11 @@ def test_a_gpus_own_limit_comes_before_that_of_each_gpu(directory, spawn):
 
     # The daemon's second GPU is the publisher's first.
     with limited(
-        directory, "cuda=4Mi", "cuda:1=1G", env={**STANDIN, "CUDA_VISIBLE_DEVICES": "1,0"}
+        directory,
+        "cuda=4Mi",
+        "cuda:1=1Mi",
+        "cuda:1=1G",
+        env={**STANDIN, "CUDA_VISIBLE_DEVICES": "1,0"},
     ):
         assert spawn(publisher, env=STANDIN).step() == ["nothing", "OutOfMemory", "nothing"]
         for pid in daemon_pids(directory):

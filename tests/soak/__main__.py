@@ -17,8 +17,7 @@ FAULTS = str(BUILD / "tests/libfaults.so")
 def report(soak, before, after):
     seats, dials = soak.board.seats, [soak.client_dial, soak.daemon_dial]
     counts = {
-        **{f"jobs: {name}": count for name, count in soak.jobs_done().items()},
-        "messages": sum(it.messages for it in seats),
+        **soak.progress(),
         **{f"kills: {name}": count for name, count in sorted(soak.kills.items())},
         "failed system calls": sum(it.system_faults for it in dials),
         "failed driver calls": sum(it.driver_faults for it in dials),

@@ -50,10 +50,12 @@ class Soak:
     def run(self, seconds):
         """Returns what is in use before and after."""
         self._server = self._whole_daemon()[0]
-        self._work(until=lambda: all(self.jobs_done().values()), is_rough=False)
+        self._work_calmly()
         before = self._settle()
-        end = time.monotonic() + seconds
-        self._work(until=lambda: time.monotonic() > end, is_rough=True)
+        self._work_roughly(seconds / 2, hits_the_daemon=True)
+        # The same server then goes on to the end, so that leaks add up in it.
+        self._work_roughly(seconds / 2, hits_the_daemon=False)
+        self._work_calmly()
         after = self._settle(before)
         self.board.phase = Phase.EXIT
         self._await(lambda: not self._pids)
@@ -68,24 +70,36 @@ class Soak:
         self._serve.wait()
         self._daemon_errors.close()
 
-    def jobs_done(self):
+    def progress(self):
         seats = self.board.seats
-        return {job.__name__: sum(it.done[i] for it in seats) for i, job in enumerate(JOBS)}
+        jobs = {job.__name__: sum(it.done[i] for it in seats) for i, job in enumerate(JOBS)}
+        return jobs | {"messages": sum(it.messages for it in seats)}
 
-    def _work(self, until, is_rough):
+    def _let_them_work(self):
         self.board.phase = Phase.WORK
-        self.client_dial.one_in = CLIENT_FAULTS * is_rough
-        self.daemon_dial.one_in = DAEMON_FAULTS * is_rough
-        give_up_at = time.monotonic() + 2 * HANG_SECONDS
-        while not until():
-            assert is_rough or time.monotonic() < give_up_at, self.jobs_done()
-            for number in set(range(self.clients)) - set(self._pids):
-                self._pids[number] = client.start(self, number, self._choose.getrandbits(32))
-            time.sleep(self._choose.random() * 0.4)
-            self._look()
-            if is_rough:
-                self._kill_a_client() if self._choose.random() < 0.8 else self._hit_the_daemon()
+        for number in set(range(self.clients)) - set(self._pids):
+            self._pids[number] = client.start(self, number, self._choose.getrandbits(32))
+        time.sleep(self._choose.random() * 0.4)
+        self._look()
+
+    def _work_calmly(self):
+        """Jobs may time out, so a feature that is stuck shows only by never ending well."""
+        before, give_up_at = self.progress(), time.monotonic() + 2 * HANG_SECONDS
+        while stuck := [what for what, count in self.progress().items() if count == before[what]]:
+            assert time.monotonic() < give_up_at, f"these are stuck: {stuck}"
+            self._let_them_work()
+
+    def _work_roughly(self, seconds, hits_the_daemon):
+        self.client_dial.one_in, self.daemon_dial.one_in = CLIENT_FAULTS, DAEMON_FAULTS
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            self._let_them_work()
+            if hits_the_daemon and self._choose.random() < 0.3:
+                self._hit_the_daemon()
+            else:
+                self._kill_a_client()
         self.client_dial.one_in = self.daemon_dial.one_in = 0
+        self._check_the_server()
 
     def _last_words(self):
         self._daemon_errors.seek(0)
@@ -130,11 +144,15 @@ class Soak:
         self._await(is_whole)
         return pids
 
+    def _check_the_server(self):
+        server, keeper = self._whole_daemon()
+        assert server == self._server, f"a fault has ended the server: {self._last_words()}"
+        return server, keeper
+
     def _hit_the_daemon(self):
         # With no faults meanwhile, since the names are lost if both of its processes end.
         self.daemon_dial.one_in = 0
-        server, keeper = self._whole_daemon()
-        assert server == self._server, f"a fault has ended the server: {self._last_words()}"
+        server, keeper = self._check_the_server()
         what = self._choose.choice(["servers", "servers", "keepers", "keepers", "restarts"])
         victim = server if what == "servers" else keeper
         if what == "restarts":

@@ -40,7 +40,7 @@ class HostRig(_Rig):
         ctypes.memset(tensor.data_ptr, value, tensor.nbytes)
 
     def write(self, tensor, array):
-        ctypes.memmove(tensor.data_ptr, array.tobytes(), tensor.nbytes)
+        ctypes.memmove(tensor.data_ptr, array.tobytes(), array.nbytes)
 
     def read_array(self, array):
         """The bytes of a contiguous result of tensor()."""
