@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from html import escape
 
 #: How a row of the benchmark's table starts, and what to call its work and its first peer.
@@ -17,11 +18,13 @@ BARS = [
 WIDTH, LEFT, LONGEST, ROW = 760, 200, 400, 30
 
 
-def speed_up(lines: list[str], start: str) -> float:
-    for line in lines:
-        if line.startswith(f"| {start}") and (found := re.search(r": ([\d.]+)x", line)):
-            return float(found[1])
-    sys.exit(f"the input has no row {start!r} with a peer; it takes a run on a GPU")
+def speed_ups(lines: list[str]) -> Iterator[tuple[float, str, str]]:
+    for start, work, peer in BARS:
+        rows = "\n".join(line for line in lines if line.startswith(f"| {start}"))
+        if found := re.search(r": ([\d.]+)x", rows):
+            yield float(found[1]), work, peer
+        else:
+            print(f"no bar for {work!r}: the input lacks its row", file=sys.stderr)
 
 
 def text(x: float, y: float, words: str, attributes: str = "") -> str:
@@ -30,7 +33,9 @@ def text(x: float, y: float, words: str, attributes: str = "") -> str:
 
 def main() -> None:
     lines = sys.stdin.read().splitlines()
-    bars = sorted(((speed_up(lines, row), *names) for row, *names in BARS), reverse=True)
+    bars = sorted(speed_ups(lines), reverse=True)
+    if not bars:
+        sys.exit("it takes the output of `make bench` on a GPU")
     gpu = next(line for line in lines if ", driver " in line).partition(",")[0]
     unit, height = LONGEST / bars[0][0], ROW * (len(bars) + 2)
     print(f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}"')

@@ -105,7 +105,9 @@ TEST_P(DeviceTest, ManyMessagesBetweenLateStreamsArriveWholeAndInOrder) {
   });
   EXPECT_EQ(end.received, count);
   if (device().is_gpu()) {
-    EXPECT_GE(free_bytes[free_bytes.size() - 2], free_bytes[0]);
+    // The first tenth is left for whatever a driver sets up on first use.
+    EXPECT_GE(free_bytes[free_bytes.size() - 2], free_bytes[free_bytes.size() / 10])
+        << "after the first batch, " << free_bytes[0] << " bytes were free";
   }
 }
 
