@@ -108,6 +108,7 @@ class Client:
         gc.collect()
 
     def _trim(self):
+        self.store.list()  # A call that timed out took the idle connection along.
         for device in "cpu", self.rig.device:
             tensorshm.default_pool(device).trim()
         ctypes.CDLL(None).malloc_trim(0)
