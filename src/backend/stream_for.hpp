@@ -18,7 +18,7 @@ StreamRef stream_for(Backend& backend) {
   };
   auto& all = os::process_wide<Streams>();
   const std::lock_guard lock(all.mutex);
-  StreamRef& stream = all.by_device[&backend];
+  StreamRef& stream = all.by_device.try_emplace(&backend).first->second;
   if (stream == StreamRef{}) stream = backend.create_stream();
   return stream;
 }
