@@ -105,9 +105,8 @@ TEST_P(DeviceTest, ManyMessagesBetweenLateStreamsArriveWholeAndInOrder) {
   });
   EXPECT_EQ(end.received, count);
   if (device().is_gpu()) {
-    // The first tenth is left for whatever a driver sets up on first use.
-    EXPECT_GE(free_bytes[free_bytes.size() - 2], free_bytes[free_bytes.size() / 10])
-        << "after the first batch, " << free_bytes[0] << " bytes were free";
+    EXPECT_GE(free_bytes[free_bytes.size() - 2], free_bytes[0])
+        << "after a tenth, " << free_bytes[free_bytes.size() / 10] << " bytes were free";
   }
 }
 
