@@ -23,6 +23,10 @@ def daemon_pids(store: tensorshm.Store) -> list[int]:
     return json.loads(status)["pids"]
 
 
+def resident_mib(store: tensorshm.Store) -> float:
+    return sum(status_bytes(pid, "VmRSS") for pid in daemon_pids(store)) / 2**20
+
+
 def bench_kills(store: tensorshm.Store, names: list[str]) -> Iterator[Row]:
     def kill_and_get(pid: int, name: str) -> bytes:
         os.kill(pid, signal.SIGKILL)
@@ -47,7 +51,7 @@ def run(store: tensorshm.Store) -> Iterator[Row]:
     assert [data.decode() for _, data in opens] == names
     yield Row("`get`, one small host tensor", milliseconds([seconds for seconds, _ in opens]))
 
-    resident = sum(status_bytes(pid, "VmRSS") for pid in pids) / 2**20
+    resident = resident_mib(store)
     yield Row(
         "daemon: both processes resident, with 1,000 entries",
         f"{resident:.1f} MiB",

@@ -15,6 +15,7 @@ from bare_driver import Segment, copy
 from harness import (
     Row,
     Shapes,
+    await_unmapping,
     checksums,
     llama_shapes,
     milliseconds,
@@ -41,8 +42,7 @@ def open_ours(directory: str, expected: dict[str, int]) -> list[float]:
         seconds, tensors = timed(lambda: dict(store.get("model", framework="torch").items()))
         assert checksums(tensors) == expected
         del tensors
-        while store.list("model")[0].holders:  # So that each round maps it anew.
-            time.sleep(0.002)
+        await_unmapping(store, "model")
         samples.append(seconds)
     return samples
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Iterator
 from statistics import median
 from types import SimpleNamespace
@@ -16,6 +15,7 @@ from bench_frames import rate
 from harness import (
     PROGRAM,
     Row,
+    await_unmapping,
     checksums,
     llama_shapes,
     milliseconds,
@@ -57,8 +57,7 @@ def attach(directory: str, kind: str) -> list[float]:
         assert tensors["head"].device == f"{kind}:0"
         assert checksums({key: as_torch(it) for key, it in tensors.items()}) == _expected
         del tensors
-        while store.list(kind)[0].holders:  # So that each round maps it anew.
-            time.sleep(0.002)
+        await_unmapping(store, kind)
         samples.append(seconds)
     return samples
 

@@ -4,8 +4,6 @@ import multiprocessing
 import os
 import resource
 import signal
-import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
@@ -15,8 +13,8 @@ import numpy as np
 import torch
 
 import tensorshm
-from bench_daemon import daemon_pids
-from harness import PROGRAM, Row, status_bytes, timed
+from bench_daemon import daemon_pids, resident_mib
+from harness import Row, await_unmapping, new_store, timed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 #: Ten times the work, and room for caches that no longer hold it.
@@ -24,20 +22,15 @@ MOST_GROWTH = 15
 Figures = dict[str, float]
 
 
-def resident_mib(store: tensorshm.Store) -> float:
-    return sum(status_bytes(pid, "VmRSS") for pid in daemon_pids(store)) / 2**20
-
-
 def median_ms(work: Callable[[], Any], between: Callable[[], Any] = lambda: None) -> float:
     return 1e3 * median((between(), timed(work)[0])[1] for _ in range(5))
 
 
 def open_anew(store: tensorshm.Store, name: str) -> float:
-    def await_unmapping() -> None:
-        while store.list(name)[0].holders:
-            time.sleep(0.002)
-
-    return median_ms(lambda: list(store.get(name, framework="torch").values()), await_unmapping)
+    return median_ms(
+        lambda: list(store.get(name, framework="torch").values()),
+        lambda: await_unmapping(store, name),
+    )
 
 
 def many_tensors(store: tensorshm.Store, count: int) -> Figures:
@@ -125,11 +118,8 @@ def large_entry(store: tensorshm.Store, gigabytes: int) -> Figures:
 
 
 def in_a_new_store(measure: Callable[[tensorshm.Store, int], Figures], size: int) -> Figures:
-    with tempfile.TemporaryDirectory() as directory, tensorshm.connect(directory) as store:
-        try:
-            return measure(store, size)
-        finally:
-            subprocess.run([PROGRAM, "stop", "--force", "--dir", directory], check=True)
+    with new_store() as store:
+        return measure(store, size)
 
 
 def run(_store: tensorshm.Store) -> Iterator[Row]:

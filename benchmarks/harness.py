@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import statistics
 import subprocess
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -63,6 +64,21 @@ def checksums(tensors: Any) -> dict[str, int]:
 
     sums = [tensor.view(-1).view(torch.int32).sum() for tensor in tensors.values()]
     return dict(zip(tensors, torch.stack(sums).tolist(), strict=True))
+
+
+@contextlib.contextmanager
+def new_store() -> Iterator[tensorshm.Store]:
+    with tempfile.TemporaryDirectory() as directory, tensorshm.connect(directory) as store:
+        try:
+            yield store
+        finally:
+            subprocess.run([PROGRAM, "stop", "--force", "--dir", directory], check=True)
+
+
+def await_unmapping(store: tensorshm.Store, name: str) -> None:
+    """So that the next `get` maps it anew."""
+    while store.list(name)[0].holders:
+        time.sleep(0.002)
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:

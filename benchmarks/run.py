@@ -5,11 +5,9 @@ import os
 import platform
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-import tensorshm
-from harness import PROGRAM
+from harness import new_store
 
 NEED_A_GPU = ["entries", "load", "sharing", "frames", "live", "hip"]
 EVERYWHERE = ["groups", "channels", "daemon", "scale"]
@@ -35,16 +33,13 @@ def main(names: list[str]) -> None:
     gpu = describe_gpu()
     print(f"{gpu or 'No GPU'}; {describe_host()}\n")
     print("| work | tensorshm | peers | floor | target |\n|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as directory, tensorshm.connect(directory) as store:
-        try:
-            for name in names or NEED_A_GPU + EVERYWHERE:
-                if name in NEED_A_GPU and gpu is None:
-                    print(f"| {name} | skipped: there is no GPU | | | |")
-                    continue
-                for row in importlib.import_module(f"bench_{name}").run(store):
-                    print(row)
-        finally:
-            subprocess.run([PROGRAM, "stop", "--force", "--dir", directory], check=True)
+    with new_store() as store:
+        for name in names or NEED_A_GPU + EVERYWHERE:
+            if name in NEED_A_GPU and gpu is None:
+                print(f"| {name} | skipped: there is no GPU | | | |")
+                continue
+            for row in importlib.import_module(f"bench_{name}").run(store):
+                print(row)
 
 
 if __name__ == "__main__":
