@@ -6,6 +6,7 @@
 #include "backend/event.hpp"
 #include "bindings.hpp"
 #include "core/fail.hpp"
+#include "core/shape.hpp"
 #include "tensorshm/dlpack.hpp"
 
 namespace tensorshm::python {
@@ -27,6 +28,18 @@ Source borrow_capsule(const nb::object& capsule) {
   }
   return {from_dlpack(managed->dl_tensor), capsule,
           (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0};
+}
+
+// PyTorch lets a storage shrink under its tensors.
+Source borrow_in_storage(const nb::object& capsule, std::uint64_t storage_bytes,
+                         std::uint64_t offset) {
+  Source source = borrow_capsule(capsule);
+  const TensorView& view = source.view;
+  const std::uint64_t reach = reach_bytes(view.shape, view.strides, view.dtype);
+  if (reach != 0 && offset * element_bytes(view.dtype) + reach > storage_bytes) {
+    fail<InvalidArgument>("its storage was freed or shrunk, as FSDP does; gather it first");
+  }
+  return source;
 }
 
 Dims in_elements(Dims stride_bytes, DType dtype) {
@@ -75,6 +88,7 @@ void bind_sources(nb::module_& module) {
       .def_prop_ro("dtype", [](const Source& self) { return to_string(self.view.dtype); })
       .def_prop_ro("device", [](const Source& self) { return to_string(self.view.device); });
   module.def("borrow_capsule", borrow_capsule);
+  module.def("borrow_in_storage", borrow_in_storage);
   module.def("borrow_buffer", borrow_buffer);
   module.def("borrow_pointer", borrow_pointer);
   module.def(

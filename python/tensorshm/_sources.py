@@ -57,10 +57,8 @@ class Borrowed:
         try:
             if tensor.get_device() != device or tensor.is_conj() or tensor.is_neg():
                 return None
-            if tensor.untyped_storage().nbytes() == 0:
-                return None
             # This refuses sparse, nested, quantized and meta tensors.
-            return _core.borrow_capsule(self._export(tensor.detach() if self._in_place else tensor))
+            return self._borrow_plain(tensor.detach() if self._in_place else tensor)
         except (BufferError, RuntimeError):
             return None
 
@@ -105,7 +103,12 @@ class Borrowed:
         # Once CUDA is in use, each host tensor must be asked whether it is pinned.
         if self._given or tensor.is_cuda or not torch.cuda.is_initialized():
             self._familiar[kind] = tensor.get_device()
-        return _core.borrow_capsule(self._export(tensor))
+        return self._borrow_plain(tensor)
+
+    def _borrow_plain(self, tensor: Any) -> _core.Source:
+        return _core.borrow_in_storage(
+            self._export(tensor), tensor.untyped_storage().nbytes(), tensor.storage_offset()
+        )
 
     def _borrow_dlpack(self, value: Any) -> _core.Source:
         if package_of(value) == "paddle":

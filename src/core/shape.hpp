@@ -23,7 +23,7 @@ std::uint64_t checked_bytes(const TensorView& view);
 std::uint64_t check_spec(const TensorSpec& spec);
 
 /// From the first byte to one past the last. No stride of a dimension longer than 1 is negative.
-std::uint64_t reach_bytes(DimSpan shape, DimSpan strides, DType dtype);
+TENSORSHM_API std::uint64_t reach_bytes(DimSpan shape, DimSpan strides, DType dtype);
 
 Dims row_major_strides(DimSpan shape);
 

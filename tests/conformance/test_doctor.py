@@ -27,7 +27,7 @@ def test_every_mechanism_of_a_healthy_device_is_tried_and_nothing_is_left(store,
 def test_a_driver_whose_import_gives_other_memory_is_found_out(directory, rig):
     if rig.device != "cuda:0" or not rig.driver.is_standin:
         pytest.skip("needs the CUDA back end on the stand-in driver")
-    status, printed = doctor(directory, STANDIN_LACKS="import", CUDA_VISIBLE_DEVICES="0")
+    status, printed = doctor(directory, STANDIN_LACKS="sharing", CUDA_VISIBLE_DEVICES="0")
     assert status == 1
     assert (
         "FAILED cuda:0 entries: every call succeeds, but the other process reads zeros" in printed

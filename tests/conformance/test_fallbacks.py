@@ -25,6 +25,7 @@ def lacking(rig):
     [
         ("", set()),
         ("export", {"virtual_memory"}),
+        ("import", {"virtual_memory"}),
         ("stream-writes", {"stream_waits", "captured_waits"}),
         ("stream-waits", {"stream_waits", "captured_waits"}),
     ],

@@ -98,15 +98,17 @@ TEST_P(DeviceTest, ManyMessagesBetweenLateStreamsArriveWholeAndInOrder) {
   });
   LateEnd end(device(), 2);
   std::vector<std::size_t> free_bytes;
+  std::string changes;
   end.receive(receiver, scratch, bytes, [&] {
     std::size_t total = 0;
     if (!device().is_gpu()) return;
     DRIVER(cuMemGetInfo, &free_bytes.emplace_back(), &total);
+    if (free_bytes.size() == 1 || free_bytes.back() != free_bytes.rbegin()[1])
+      changes += fmt::format("\n{} after message {}", free_bytes.back(), end.received);
   });
   EXPECT_EQ(end.received, count);
   if (device().is_gpu()) {
-    EXPECT_GE(free_bytes[free_bytes.size() - 2], free_bytes[0])
-        << "after a tenth, " << free_bytes[free_bytes.size() / 10] << " bytes were free";
+    EXPECT_GE(free_bytes[free_bytes.size() - 2], free_bytes[0]) << "free bytes:" << changes;
   }
 }
 

@@ -122,9 +122,9 @@ def test_an_old_dlpack_producer_works(store):
     assert store.get("a", framework="numpy").tensor.tolist() == [0, 1, 2]
 
 
-def view_of_freed_storage():
+def view_of_shrunk_storage(nbytes):
     view = torch.ones(100)[10:]
-    view.untyped_storage().resize_(0)
+    view.untyped_storage().resize_(nbytes)
     return view
 
 
@@ -140,7 +140,8 @@ def view_of_freed_storage():
         (lambda: torch.empty(2, device="meta"), "materialise"),
         (lambda: torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8), "int_repr"),
         (lambda: torch._subclasses.FakeTensorMode().from_tensor(torch.ones(2)), "DTensor"),
-        (view_of_freed_storage, "gather"),
+        (lambda: view_of_shrunk_storage(0), "gather"),
+        (lambda: view_of_shrunk_storage(396), "gather"),
         (lambda: np.array(["a"]), "not numeric"),
         (lambda: np.ma.array([1], mask=[True]), "mask"),
         (lambda: np.zeros((1,) * 33), "limit of 32"),

@@ -19,6 +19,8 @@ struct Handle {
   int fd = -1;  // An imported handle has none, and cannot be exported again.
 };
 
+bool has_exported = false;
+
 Handle* handle_of(CUmemGenericAllocationHandle value) { return reinterpret_cast<Handle*>(value); }
 
 CUresult make_handle(CUmemGenericAllocationHandle* out, Handle handle) {
@@ -140,6 +142,7 @@ CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle va
   return enter(Needs::driver, [&](Lock&) {
     const int fd = ::dup(handle_of(value)->fd);
     *static_cast<int*>(out) = fd;
+    has_exported = true;
     return fd >= 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
   });
 }
@@ -156,7 +159,7 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* out, void*
     const int physical = path[prefix.size()] - '0';
     if (ordinal_of(physical) < 0) return CUDA_ERROR_INVALID_DEVICE;
     const auto bytes = static_cast<std::size_t>(::lseek(fd, 0, SEEK_END));
-    if (lacks("import")) {
+    if (lacks("import") || (lacks("sharing") && !has_exported)) {
       Handle other = allocate(bytes, physical);
       std::memset(other.allocation->shadow, 0, std::min<std::size_t>(bytes, 64 << 10));
       return make_handle(out, std::move(other));

@@ -80,8 +80,9 @@ struct State {
 
 State& state();
 
-/// Whether STANDIN_LACKS lists it: "export", "import" (which then gives zeros), "peer-access",
-/// "stream-writes" or "stream-waits".
+/// Whether STANDIN_LACKS lists it: "export", "import" (which then gives zeros), "sharing" (the
+/// same, but only in a process that has exported nothing), "peer-access", "stream-writes" or
+/// "stream-waits".
 bool lacks(std::string_view feature);
 
 using Lock = std::unique_lock<std::mutex>;

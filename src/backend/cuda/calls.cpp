@@ -136,14 +136,14 @@ class CudaCalls final : public gpu::Calls {
     return status;
   }
 
-  Status can_export(int device, gpu::Answer& out) override {
-    out = gpu::Answer::yes;
+  Status may_export(int device, bool& out) override {
+    out = true;
     for (const auto feature : {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
                                CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED}) {
       int supported = 0;
       if (const Status status = api_.cuDeviceGetAttribute(&supported, feature, device))
         return status;
-      if (supported == 0) out = gpu::Answer::no;
+      if (supported == 0) out = false;
     }
     return 0;
   }

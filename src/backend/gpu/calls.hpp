@@ -15,8 +15,6 @@ enum class Fault : std::uint8_t { other, not_ready, refused, out_of_memory, unsu
 
 enum class Kernels : std::uint8_t { copies, groups };
 
-enum class Answer : std::uint8_t { no, yes, try_it };
-
 struct PointerFacts {
   enum class Kind : std::uint8_t { unknown, host, device, managed };
   Kind kind = Kind::unknown;
@@ -73,7 +71,8 @@ class Calls {
   virtual Status inspect(const void* pointer, PointerFacts& out) = 0;
 
   // Virtual memory.
-  virtual Status can_export(int device, Answer& out) = 0;
+  /// False if the driver says that it cannot. Whether it can is found out by trying.
+  virtual Status may_export(int device, bool& out) = 0;
   virtual Status granularity(int device, std::size_t& out) = 0;
   virtual Status reserve(std::size_t bytes, void*& out) = 0;
   virtual Status unreserve(Range range) = 0;

@@ -90,6 +90,8 @@ class GpuDevice final : public Backend {
     std::array<std::uint32_t, 16384> words{};
   };
 
+  enum class Answer : std::uint8_t { unknown, no, yes };
+
   /// What streams can do with flags.
   enum class FlagSupport : std::uint8_t { unknown, nothing, writes, writes_and_waits };
 
@@ -125,7 +127,7 @@ class GpuDevice final : public Backend {
   std::mutex trial_mutex_;
   StreamRef trial_stream_;
   std::unique_ptr<FlagPage> trial_flags_;
-  std::atomic<Answer> exports_{Answer::try_it};
+  std::atomic<Answer> exports_{Answer::unknown};
   std::atomic<FlagSupport> flag_support_{FlagSupport::unknown};
   std::mutex module_mutex_;
   std::map<Kernels, Calls::Handle> modules_;

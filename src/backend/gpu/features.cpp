@@ -38,17 +38,13 @@ StreamRef GpuDevice::trial_stream() {
 }
 
 bool GpuDevice::exports_memory() {
-  if (exports_ == Answer::try_it) {
+  if (exports_ == Answer::unknown) {
     if (stamp_.inherited()) throw_forked(calls_.vendor().name);
     const std::lock_guard lock(trial_mutex_);
-    Answer answer = exports_;
-    if (answer == Answer::try_it)
-      calls_.check(calls_.can_export(index_, answer), "ask what a GPU can do");
-    if (answer == Answer::try_it) answer = try_exporting() ? Answer::yes : Answer::no;
-    exports_ = answer;
+    if (exports_ == Answer::unknown) exports_ = try_exporting() ? Answer::yes : Answer::no;
     os::log([&] {
       return to_string(device()) +
-             (answer == Answer::yes ? " exports virtual memory" : " has only raw handles");
+             (exports_ == Answer::yes ? " exports virtual memory" : " has only raw handles");
     });
   }
   return exports_ == Answer::yes;
@@ -57,6 +53,9 @@ bool GpuDevice::exports_memory() {
 // Bytes that are written through one mapping must show through an import of it.
 bool GpuDevice::try_exporting() {
   constexpr std::string_view action = "try out the GPU's virtual memory";
+  bool may = false;
+  calls_.check(calls_.may_export(index_, may), action);
+  if (!may) return false;
   const Scope scope(*this);
   std::size_t bytes = 0;
   Calls::Handle made = nullptr;

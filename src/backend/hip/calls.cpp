@@ -92,8 +92,8 @@ class HipCalls final : public gpu::Calls {
   }
 
   // Runtimes declare it long before it works.
-  Status can_export(int /*device*/, gpu::Answer& out) override {
-    out = gpu::Answer::try_it;
+  Status may_export(int /*device*/, bool& out) override {
+    out = true;
     return 0;
   }
   Status granularity(int device, std::size_t& out) override {
