@@ -25,6 +25,8 @@ from harness import (
 )
 
 REPEATS = 15
+#: Ours, the floor and the peer take turns, so that a noisy moment hits them alike.
+ROUNDS, OPENS_IN_A_ROUND = 7, 5
 
 
 def used_bytes() -> int:
@@ -38,7 +40,7 @@ def start_context() -> None:
 
 def open_ours(directory: str, expected: dict[str, int]) -> list[float]:
     store, samples = tensorshm.connect(directory), []
-    for _ in range(REPEATS):
+    for _ in range(OPENS_IN_A_ROUND):
         seconds, tensors = timed(lambda: dict(store.get("model", framework="torch").items()))
         assert checksums(tensors) == expected
         del tensors
@@ -61,8 +63,9 @@ def open_bare(shared: Any, nbytes: int, count: int) -> list[float]:
     def work(capsules: list[Any]) -> tuple[Segment, list[torch.Tensor]]:
         return Segment(nbytes, fd), list(map(torch._C._from_dlpack, capsules))
 
-    for _ in range(REPEATS):
+    for _ in range(OPENS_IN_A_ROUND):
         capsules = [torch.utils.dlpack.to_dlpack(one) for _ in range(count)]
+        time.sleep(0.002)  # As ours waits for its unmapping. A core that has slept is slower.
         seconds, (segment, _) = timed(lambda: work(capsules))  # noqa: B023
         segment.unmap()
         samples.append(seconds)
@@ -82,15 +85,15 @@ def bench_get(store: tensorshm.Store, shapes: Shapes, work: str, times: int) -> 
     expected, nbytes = checksums(tensors), sum(t.nbytes for t in tensors.values())
     store.put("model", tensors)
     bare = Segment(nbytes)
+    ours, floor, peer = [], [], []
     with other_process() as call:
         call(start_context)
-        ours = call(open_ours, store.directory, expected)
-        floor = call(open_bare, DupFd(bare.fd), nbytes, len(shapes))
-        # The handles are made, sent and unpickled before the peer's clock starts.
-        peer = [
-            call(open_ipc, {key: reduce_tensor(t) for key, t in tensors.items()}, expected)
-            for _ in range(5)
-        ]
+        for _ in range(ROUNDS):
+            ours += call(open_ours, store.directory, expected)
+            floor += call(open_bare, DupFd(bare.fd), nbytes, len(shapes))
+            # The handles are made, sent and unpickled before the peer's clock starts.
+            handles = {key: reduce_tensor(t) for key, t in tensors.items()}
+            peer.append(call(open_ipc, handles, expected))
     bare.unmap()
     os.close(bare.fd)
     store.remove("model")
