@@ -13,7 +13,7 @@ namespace tensorshm {
 class Lane {
  public:
   /// Smaller ones spend their time launching copies; larger ones fall out of the caches.
-  static constexpr std::uint64_t buffer_bytes = 4 << 20;
+  static constexpr std::uint64_t buffer_bytes = 2 << 20;
 
   struct GiveBack {
     void operator()(Lane* lane) const noexcept;

@@ -15,8 +15,8 @@
 namespace tensorshm {
 namespace {
 
-// More than this do not fill the link any better, and each needs pinned buffers.
-constexpr std::size_t most_threads = 12;
+// Twelve fast cores fill the link, and slower ones need more. Each needs pinned buffers.
+constexpr std::size_t most_threads = 16;
 constexpr std::size_t least_chunks_for_a_thread = 2;
 
 /// Destination bytes that travel in one buffer: a part of a large extent, or many small ones.
