@@ -55,7 +55,7 @@ class TENSORSHM_API Reservation : public TensorMap {
  public:
   /// Sends the message once the stream has done the work queued by now, without waiting for that.
   /// Returns its sequence. The tensors are the receivers' from here on. Throws Closed the second
-  /// time.
+  /// time. If the sender has moved to new memory meanwhile, it waits, and copies as send() does.
   std::uint64_t commit();
   /// Gives the space back, unless it was committed.
   void cancel() noexcept;

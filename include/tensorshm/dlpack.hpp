@@ -42,7 +42,7 @@ Managed* to_dlpack(Tensor tensor) {
     Managed managed;
     Tensor tensor;
   };
-  const DTypeCode code = to_code(tensor.dtype());
+  const detail::DTypeCode code = detail::to_code(tensor.dtype());
   auto* exported = new Export{{}, std::move(tensor)};
   const Tensor& kept = exported->tensor;
   Managed& managed = exported->managed;
@@ -67,7 +67,7 @@ inline TensorView from_dlpack(const DLTensor& tensor) {
   if (tensor.ndim < 0) throw InvalidArgument("a DLPack tensor has a negative number of dimensions");
   return {static_cast<const char*>(tensor.data) + tensor.byte_offset,
           Dims(tensor.shape, tensor.shape + tensor.ndim),
-          from_code({tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes}),
+          detail::from_code({tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes}),
           from_dlpack(tensor.device),
           tensor.strides != nullptr ? Dims(tensor.strides, tensor.strides + tensor.ndim) : Dims()};
 }

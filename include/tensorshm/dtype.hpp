@@ -45,6 +45,8 @@ TENSORSHM_API DType parse_dtype(std::string_view name);
 
 TENSORSHM_API std::size_t element_bytes(DType dtype);
 
+namespace detail {
+
 /// A dtype as DLPack's `DLDataType` spells it.
 struct DTypeCode {
   std::uint8_t code;
@@ -58,4 +60,5 @@ TENSORSHM_API DTypeCode to_code(DType dtype);
 /// Throws Unsupported for a type that is not in DType.
 TENSORSHM_API DType from_code(DTypeCode code);
 
+}  // namespace detail
 }  // namespace tensorshm

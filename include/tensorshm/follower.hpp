@@ -23,7 +23,8 @@ class FollowerState;
 /// A name's tensors, read-only, at addresses that stay the same from version to version. So its
 /// tensors, and graphs that were captured on them, read whichever version is mapped.
 ///
-/// Thread-safe, but nothing may use the tensors during refresh() or sleep(), or while it sleeps.
+/// Thread-safe, but nothing may use the tensors during refresh() or sleep(), or while it sleeps,
+/// and a reference from TensorMap::metadata() lasts only until the next refresh().
 /// Copies share the addresses. In a forked child, refresh() and sleep() throw Closed.
 class TENSORSHM_API Follower : public TensorMap {
  public:

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -30,8 +29,9 @@ class GroupCore;
 /// order.
 ///
 /// On a GPU, a collective is queued on its stream, after this rank's earlier ones, and its tensors
-/// must last until it has run. It can be captured in a graph: the caller then orders the replays
-/// with other calls, and makes none after close(). On the host, it has finished when it returns.
+/// must last until it has run. On CUDA it can be captured in a graph: the caller then orders the
+/// replays with other calls, and makes none after close(). On the host, it has finished when it
+/// returns.
 ///
 /// A group fails for good when a rank ends, is too late, or makes another call than the rest. Waits
 /// then end with undefined results, and every call throws PeerLost, Timeout or Conflict.
@@ -67,7 +67,6 @@ class TENSORSHM_API Group {
   /// for a failure that may have spoiled a result and has not been reported.
   void close() const;
 
-  const std::string& name() const noexcept;
   int rank() const noexcept;
   int size() const noexcept;
   Device device() const noexcept;

@@ -27,4 +27,4 @@ extension = (CUDAExtension if WITH_CUDA else CppExtension)(
     extra_link_args=[str(PACKAGE / "lib/libtensorshm.so.0")],
     runtime_library_dirs=[str(PACKAGE / "lib")],
 )
-setup(name="tensorshm_paddle", version="0.1.0", ext_modules=[extension])
+setup(name="tensorshm_paddle", version=tensorshm.__version__, ext_modules=[extension])

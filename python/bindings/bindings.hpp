@@ -31,6 +31,8 @@ void bind_replica(nb::module_& module);
 /// Borrows the UTF-8 of a str. Throws InvalidArgument, saying `what` it should have been.
 std::string_view text(nb::handle value, const char* what);
 
+inline std::string_view to_name(nb::handle name) { return text(name, "a name"); }
+
 std::filesystem::path to_path(const nb::bytes& encoded);
 nb::bytes from_path(const std::filesystem::path& path);
 Metadata to_metadata(const nb::dict& pairs);

@@ -14,7 +14,7 @@ class ChannelEnd {
   template <class Options>
   ChannelEnd(const Store& store, nb::handle name, const Options& options)
       : arguments_(nb::module_::import_("tensorshm._arguments")) {
-    const std::string_view checked = text(name, "a name");
+    const std::string_view checked = to_name(name);
     const Unlocked unlocked;
     end_.emplace(store, checked, options);
   }

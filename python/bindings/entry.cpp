@@ -49,7 +49,7 @@ void bind_entry(nb::module_& module) {
              return for_each_position(
                  self, [&](std::size_t i) { return to_capsule(self.tensor(i), false); });
            })
-      .def("first_gpu",
+      .def("gpu_of_first_tensor",
            [](const TensorMap& self) -> std::optional<int> {
              const Device device = self.size() != 0 ? self.tensor(0).device() : Device::cpu();
              return device.is_gpu() ? std::optional(device.index) : std::nullopt;

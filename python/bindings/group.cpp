@@ -13,7 +13,7 @@ class Rank {
  public:
   Rank(const Store& store, nb::handle name, int rank, int size,
        std::optional<std::string_view> device, double timeout) {
-    const std::string_view checked = text(name, "a name");
+    const std::string_view checked = to_name(name);
     const Unlocked unlocked;
     group_.emplace(store, checked, GroupOptions{rank, size, to_device(device), Seconds(timeout)});
   }

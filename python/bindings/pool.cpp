@@ -53,9 +53,8 @@ void bind_pool(nb::module_& module) {
       },
       "device"_a.none(), "max_bytes"_a.none(), WithoutGil());
   module.def(
-      "default_pool",
-      [](std::optional<std::string_view> device) { return default_pool(to_device(device)); },
-      "device"_a.none(), WithoutGil());
+      "default_pool", [](std::string_view device) { return default_pool(parse_device(device)); },
+      "device"_a, WithoutGil());
   module.def("allocator_functions", [] {
     return std::pair(reinterpret_cast<std::uintptr_t>(&allocate_for_framework),
                      reinterpret_cast<std::uintptr_t>(&free_for_framework));

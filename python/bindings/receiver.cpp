@@ -73,8 +73,7 @@ void bind_receiver(nb::module_& module) {
       .def("_raise_for", &ReceiverEnd::raise_for, "ended"_a, "timeout"_a.none())
       .def("recv", &ReceiverEnd::recv, "timeout"_a = nb::none(), "stream"_a = nb::none(),
            "The next message, to be used on `stream`.\n\nRaises Timeout; Closed once the channel "
-           "has "
-           "ended; and PeerLost, once, if the last sender died without closing.")
+           "has ended; and PeerLost, once, if the last sender died without closing.")
       .def("__next__",
            [](const ReceiverEnd& self) {
              nb::object found = self.receive(nb::none(), nb::none());

@@ -18,7 +18,7 @@ using Place = std::pair<std::string_view, std::optional<std::size_t>>;
 
 Draft create_replica(const Store& store, nb::handle name, const std::vector<SpecFields>& fields,
                      const std::vector<Place>& places, const PutOptions& options) {
-  const std::string_view checked = text(name, "a name");
+  const std::string_view checked = to_name(name);
   const NamedSpecs specs = to_specs(fields);
   const Unlocked unlocked;
   std::vector<Slot> slots;

@@ -77,8 +77,11 @@ class SenderEnd : public ChannelEnd<Sender> {
   /// What Python made of the last specs and framework.
   struct Prepared {
     bool is_for(nb::handle given_specs, nb::handle given_framework) const {
-      return specs.is(given_specs) && framework_name.is(given_framework) && !snapshot.is_none() &&
-             specs.equal(snapshot);
+      if (!specs.is(given_specs) || !framework_name.is(given_framework) || snapshot.is_none())
+        return false;
+      if (!specs.equal(snapshot)) return false;
+      // Equal dicts may differ in their order.
+      return nb::len(specs) < 2 || nb::list(specs).equal(nb::list(snapshot));
     }
 
     nb::object specs, framework_name, snapshot;

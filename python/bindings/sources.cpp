@@ -71,8 +71,7 @@ Source borrow_pointer(std::uintptr_t address, Dims shape, std::string_view dtype
   const DType dtype = parse_dtype(dtype_name);
   Device device = Device::cpu();
   if (maybe_gpu) {
-    device = data != nullptr ? device_of(DeviceKind::cuda, data)
-                             : backend_or_default(Device::cuda()).device();
+    device = data != nullptr ? device_of(data) : backend_or_default(Device::cuda()).device();
   }
   return {{data, std::move(shape), dtype, device, in_elements(std::move(stride_bytes), dtype)},
           std::move(owner),

@@ -16,8 +16,6 @@ Access to_access(bool writable, bool may_write) {
   return writable ? Access::write : may_write ? Access::copy_on_write : Access::read;
 }
 
-std::string_view to_name(nb::handle name) { return text(name, "a name"); }
-
 template <class Work>
 auto with_key(nb::handle key, const Work& work) {
   try {
@@ -65,10 +63,11 @@ Entry get(const Store& store, nb::handle name, double timeout, bool writable, bo
   return store.get(checked, {Seconds(timeout), to_access(writable, may_write)});
 }
 
-Follower follow(const Store& store, nb::handle name, double timeout, bool may_write) {
+// Whatever its framework, attach_module may hand it to PyTorch, and its addresses cannot change.
+Follower follow(const Store& store, nb::handle name, double timeout) {
   const std::string_view checked = to_name(name);
   const Unlocked unlocked;
-  return {store, checked, {Seconds(timeout), may_write}};
+  return {store, checked, {.timeout = Seconds(timeout), .copy_on_write = true}};
 }
 
 void move(const Store& store, nb::handle name, std::string_view device) {
@@ -176,7 +175,7 @@ void bind_store(nb::module_& module) {
       .def("get", get, name, "timeout"_a, "writable"_a, "may_write"_a)
       .def("get_or_create", get_or_create, name, "make"_a, "wanted"_a, "replace"_a, "timeout"_a,
            "may_write"_a)
-      .def("follow", follow, name, "timeout"_a, "may_write"_a)
+      .def("follow", follow, name, "timeout"_a)
       .def("move", move, name, "device"_a)
       .def("list", list, "prefix"_a.none())
       .def("contains",

@@ -74,7 +74,7 @@ nb::object export_dlpack(const Tensor& tensor, std::optional<std::int64_t> strea
 
 /// As in NumPy's array interface, or empty.
 std::string type_string(DType dtype) {
-  const DTypeCode code = to_code(dtype);
+  const detail::DTypeCode code = detail::to_code(dtype);
   const std::string_view kinds = "iuf  cb";  // By DLPack's code.
   if (code.code >= kinds.size() || kinds[code.code] == ' ' || dtype == DType::complex32) return {};
   return fmt::format("{}{}{}", code.bits == 8 ? '|' : '<', kinds[code.code], code.bits / 8);
@@ -148,6 +148,16 @@ void bind_tensor(nb::module_& module) {
            [](const Tensor& self, const nb::args&, const nb::kwargs&) {
              // NumPy comes here when the buffer protocol fails, and else makes an array of objects.
              fail<Unsupported>("NumPy cannot take {}; open it with a framework", describe(self));
+           })
+      .def("__getattr__",
+           [](const Tensor& self, std::string_view name) -> nb::object {
+             if (name == "__cuda_array_interface__") return cuda_array_interface(self);
+             throw nb::attribute_error(
+                 fmt::format(
+                     "a tensorshm.Tensor only describes memory, and has no '{}'; to compute, "
+                     "open it with framework='torch', 'numpy' or another",
+                     name)
+                     .c_str());
            })
       .def("__repr__", describe);
   module.def("as_unsigned", as_unsigned);

@@ -1,4 +1,7 @@
-"""Turns the many spellings of a common argument into the one that the core takes."""
+"""Turns the many spellings of a common argument into the one that the core takes.
+
+The channels' bindings call `seconds`, `stream_and_owner` and `metadata_dict` by name.
+"""
 
 import math
 import numbers
@@ -41,7 +44,8 @@ def seconds(timeout: float | None) -> float:
 def whole_number(value: Any, meaning: str, below: int = 2**63) -> int:
     if isinstance(value, (int, numbers.Integral)) and 0 <= int(value) < below:
         return int(value)
-    raise InvalidArgument(f"{meaning}, not {value!r}")
+    hint = "; write it as an int" if isinstance(value, float) else ""
+    raise InvalidArgument(f"{meaning}, not {value!r}{hint}")
 
 
 def version_number(version: int | None) -> int | None:
@@ -61,6 +65,11 @@ def device_name(device: Any) -> str | None:
     if package == "paddle" and (place := re.search(r"cpu|gpu:\d+", str(device))):
         return place[0].replace("gpu", "cuda")
     raise InvalidArgument(f"unknown device {device!r}; write 'cpu', 'cuda' or 'cuda:1'")
+
+
+def gpu_index(device: str) -> int:
+    """Of a name that the core gave; -1 for the host."""
+    return int(device.partition(":")[2] or -1)
 
 
 def torch_device_name(device: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from . import _core
 from ._arguments import stream_handle
@@ -44,7 +44,8 @@ class _Tensors(Mapping[str, Any], Generic[_Native]):
         self._native: _Native | None = native
         self._framework = framework
         self._nbytes = native.nbytes()
-        gpu = native.first_gpu()
+        # For other GPUs and streams, a release waits for the whole GPU.
+        gpu = native.gpu_of_first_tensor()
         if gpu is not None and (stream := framework.lasting_stream(gpu)) is not None:
             native.record_stream(stream)
 
@@ -185,11 +186,15 @@ class Draft(_Tensors[_core.Draft]):
         """None until the draft is committed."""
         return self._version
 
+    def __setitem__(self, key: str, value: Any) -> NoReturn:
+        raise TypeError(f"a draft is written in place, as in draft[{key!r}][...] = value")
+
     def commit(self, *, stream: Any = None) -> int:
         """Waits for the whole device, or for `stream` alone, publishes, and returns the version."""
         stream = self._stream if stream is None else stream
+        handle = None if stream is None else stream_handle(stream)
         self._tried = True
-        self._version = self._open().commit(None if stream is None else stream_handle(stream))
+        self._version = self._open().commit(handle)
         return self._version
 
     def __exit__(self, *exception: object) -> None:

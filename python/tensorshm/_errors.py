@@ -12,7 +12,7 @@ class NotFound(Error, KeyError):
 
 
 class Conflict(Error):
-    """The entry is not at the version, or lacks the metadata, that the caller asked for."""
+    """What is under the name disagrees with what the caller asked for."""
 
 
 class Timeout(Error, TimeoutError):

@@ -52,10 +52,13 @@ def _torch(torch: Any) -> Framework:
         return torch.cuda.current_stream(gpu) if torch.cuda.is_initialized() else None
 
     def lasting_stream(gpu: int) -> int | None:
-        stream = current_stream(gpu)
-        if stream is None or 0 != stream.cuda_stream == stream.stream_id:  # An ExternalStream.
+        if not torch.cuda.is_initialized():
             return None
-        return int(stream.cuda_stream)
+        if raw_stream is not None and raw_stream(gpu) == 0:  # This spares making a Stream.
+            return 0
+        stream = torch.cuda.current_stream(gpu)
+        is_external = 0 != stream.cuda_stream == stream.stream_id
+        return None if is_external else int(stream.cuda_stream)
 
     convert = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
     raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)

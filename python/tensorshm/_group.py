@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NoReturn, TypeVar
 
 from . import _core
 from ._arguments import (
     device_name,
-    package_of,
+    gpu_index,
     seconds,
     shape_and_dtype,
     stream_handle,
@@ -18,7 +18,7 @@ from ._arguments import (
 from ._errors import InvalidArgument
 from ._frameworks import FrameworkName, framework_named, framework_of, streams_in_use
 from ._pool import default_pool
-from ._sources import Borrowed
+from ._sources import Borrowed, must_keep
 
 Reduction = Literal["sum", "min", "max"]
 _T = TypeVar("_T")
@@ -48,7 +48,7 @@ class Group:
             store, name, self._rank, self._size, device_name(device), seconds(timeout)
         )
         self._device = self._native.device()
-        self._gpu = int(self._device.partition(":")[2] or -1)
+        self._gpu = gpu_index(self._device)
 
     @property
     def name(self) -> str:
@@ -121,8 +121,9 @@ class Group:
         self, call: Callable[..., None], stream: Any, tensors: list[Any], writes: bool, *more: int
     ) -> None:
         """With `writes`, the last tensor is written to."""
-        # Those two reuse memory in the order of the current stream. Others might do so at once.
-        keep = stream is not None or any(package_of(it) not in ("torch", "cupy") for it in tensors)
+        if any(isinstance(it, (Mapping, int, float)) for it in tensors):
+            raise InvalidArgument("a collective takes one tensor, not a number or a mapping")
+        keep = must_keep(tensors, stream)
         if keep and stream is None and self._gpu >= 0:
             stream = framework_of(tensors[-1]).current_stream(self._gpu)
         borrowed = Borrowed(dict(zip(_ROLES, tensors, strict=False)), stream, in_place=writes)

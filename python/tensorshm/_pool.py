@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _core
-from ._arguments import device_name, shape_and_dtype, stream_and_owner, stream_handle, whole_number
+from ._arguments import (
+    device_name,
+    gpu_index,
+    shape_and_dtype,
+    stream_and_owner,
+    stream_handle,
+    whole_number,
+)
 from ._errors import Closed
 from ._frameworks import FrameworkName, framework_named
 from ._sources import borrow_one
@@ -55,7 +62,7 @@ class Pool:
         """A tensor that is usable on `stream`, and is freed in its order when it is dropped."""
         chosen = framework_named(framework)
         if stream is None and self._device != "cpu":
-            stream = chosen.current_stream(int(self._device.partition(":")[2]))
+            stream = chosen.current_stream(gpu_index(self._device))
         tensor = self._open().empty(*shape_and_dtype(shape, dtype), *_handle_and_owner(stream))
         return chosen.take(tensor)
 

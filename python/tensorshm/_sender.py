@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NoReturn
 
 from . import _core
-from ._arguments import Spec, device_name, package_of, spec_fields, whole_number
+from ._arguments import Spec, device_name, gpu_index, spec_fields, whole_number
 from ._errors import InvalidArgument
 from ._frameworks import Framework, FrameworkName, framework_named, streams_in_use
 from ._message import Reservation
-from ._sources import BARE_KEY, Borrowed
+from ._sources import BARE_KEY, Borrowed, must_keep
 
 Mode = Literal["queue", "broadcast"]
 _StreamFinder = Callable[["Sender"], tuple[int, Any]]
@@ -71,11 +71,7 @@ class Sender(_core.Sender):
         fence = (
             self._fence_stream() if borrowed.stream == 0 and _core.gpu_is_in_use() else (0, None)
         )
-        # Those two reuse memory in the order of the current stream. Others might do so at once.
-        keep = any(
-            stream is not None or package_of(value) not in ("torch", "cupy")
-            for value in named.values()
-        )
+        keep = bool(named) and must_keep(named.values(), stream)
         sequence = self._send(
             borrowed.keys,
             borrowed.sources,
@@ -98,7 +94,7 @@ class Sender(_core.Sender):
         """With no GPU tensor to go by: the current stream of a framework that uses a GPU here."""
         gpu = self._gpu
         if gpu is None or gpu == _HOST:
-            gpu = int(_core.resolve_device(None)[0].partition(":")[2])
+            gpu = gpu_index(_core.resolve_device(None)[0])
         return streams_in_use(gpu)
 
     def _prepare(

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from . import _core
@@ -12,7 +12,7 @@ from ._errors import Error, InvalidArgument, Unsupported
 BARE_KEY = "data"
 _UNORDERED = object()
 _DLPACK_ROCM = 10
-_DLPACK_GPUS = (2, 13, _DLPACK_ROCM)  # CUDA, and its managed memory.
+_DLPACK_GPUS = (2, 13, _DLPACK_ROCM)  # CUDA, its managed memory, and ROCm.
 _ARRAY_KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
@@ -140,6 +140,14 @@ def borrow_one(tensor: Any) -> _core.Source:
     return Borrowed(tensor, _UNORDERED, in_place=True).sources[0]
 
 
+def must_keep(tensors: Iterable[Any], stream: Any) -> bool:
+    """Whether the tensors must be kept until queued work has used them.
+
+    PyTorch and CuPy reuse memory in the order of the current stream. Others might do so at once.
+    """
+    return stream is not None or any(package_of(it) not in ("torch", "cupy") for it in tensors)
+
+
 def check_torch(torch: Any, tensor: Any) -> None:
     """Refuses a PyTorch tensor that has no plain memory."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -204,11 +212,14 @@ def _borrow_cuda_array(value: Any, ordered: bool) -> _core.Source:
 
 
 def _remedy(value: Any) -> str:
-    kind = type(value).__name__
     if hasattr(value, "state_dict"):
-        return f"a {kind} is not a tensor; use tensorshm.torch.put_module, or its state_dict()"
-    if isinstance(value, Mapping):
-        return f"a {kind} is not a tensor; flatten nested mappings into keys such as 'a.b'"
-    if isinstance(value, str):
-        return "a str is not a tensor; pass text as metadata, or a file's path to load()"
-    return f"a {kind} is not a tensor; make an array of it, or pass it as metadata"
+        advice = "use tensorshm.torch.put_module, or its state_dict()"
+    elif isinstance(value, Mapping):
+        advice = "flatten nested mappings into keys such as 'a.b'"
+    elif isinstance(value, Iterator):
+        advice = "make a dict() of (key, tensor) pairs"
+    elif isinstance(value, str):
+        advice = "the name comes first, text goes in metadata, and a file's path to load()"
+    else:
+        advice = "make an array of it, or pass its str() as metadata"
+    return f"its type, {type(value).__name__}, is not a tensor; {advice}"

@@ -46,9 +46,9 @@ class EntryInfo:
 
 
 class Store:
-    """The names in one directory. Thread-safe, picklable, and usable in a forked child."""
+    """What `connect` gives. Thread-safe, picklable, and usable in a forked child."""
 
-    def __init__(self, directory: PathLike | None = None, autostart: bool = True) -> None:
+    def __init__(self, directory: PathLike | None, autostart: bool) -> None:
         self._autostart = bool(autostart)
         self._native = _core.Store(encode_path(directory or ""), self._autostart)
 
@@ -154,8 +154,8 @@ class Store:
     ) -> Entry:
         """Opens `name`. If it is missing, one caller runs `make` and the others wait for it.
 
-        `make` returns tensors, or a path to load. An entry that disagrees with `metadata` raises
-        Conflict, or with `replace` is made anew.
+        `make` returns tensors, or a path (str or PathLike) to load. An entry that disagrees with
+        `metadata` raises Conflict, or with `replace` is made anew.
         """
         if not callable(make):
             raise InvalidArgument("`make` must be a function that returns tensors or a path")
@@ -183,7 +183,7 @@ class Store:
     ) -> Follower:
         """Maps the current version at addresses of its own, where `refresh` maps later ones."""
         chosen = framework_named(framework)
-        return Follower(self._native.follow(name, seconds(timeout), chosen.may_write), chosen)
+        return Follower(self._native.follow(name, seconds(timeout)), chosen)
 
     def move(self, name: str, device: Any) -> None:
         """Moves the current version, with its number and metadata. Holders keep the old copy."""

@@ -16,6 +16,16 @@ struct EventRef {
   void* handle = nullptr;
 };
 
+/// Both vendors give these handles to the default stream, beside zero, and to each thread's own.
+inline constexpr std::uintptr_t legacy_stream = 1;
+inline constexpr std::uintptr_t per_thread_stream = 2;
+
+inline std::uintptr_t number_of_stream(StreamRef stream) {
+  return reinterpret_cast<std::uintptr_t>(stream.handle);
+}
+
+inline bool is_default(StreamRef stream) { return number_of_stream(stream) <= legacy_stream; }
+
 struct StreamFacts {
   /// Unlike a handle, it is never given to another stream. During a capture it is another.
   std::uint64_t id = 0;
@@ -57,7 +67,7 @@ class Backend {
 
   // Memory. A segment fills a part of a reservation; its descriptor keeps it alive anywhere.
 
-  /// If not, this part is of no use, and plain allocations with raw handles stand in for segments.
+  /// Whether segments can be exported. If not, plain allocations with raw handles stand in.
   virtual bool exports_memory() = 0;
   /// Throws OutOfMemory if segments of this size in all cannot be had, where create() cannot tell.
   virtual void check_room(std::uint64_t /*bytes*/) {}

@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "backend/cuda/cuda.hpp"
-#include "backend/gpu/driver.hpp"
+#include "backend/driver.hpp"
 #include "backend/hip/hip.hpp"
 #include "backend/host/host.hpp"
 #include "core/fail.hpp"
@@ -116,8 +116,8 @@ std::string describe_device(const Region& region) {
   }
 }
 
-Device device_of(DeviceKind kind, const void* pointer) {
-  const gpu::Driver& driver = driver_for(kind);
+Device device_of(const void* pointer) {
+  const gpu::Driver& driver = driver_for(DeviceKind::cuda);
   const std::optional<int> index = driver.index_of(pointer);
   return index ? Device{driver.kind(), *index} : Device::cpu();
 }

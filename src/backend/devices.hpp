@@ -28,8 +28,8 @@ Backend& backend_for(const Region& region);
 /// "cuda:0", or "cuda:GPU-<uuid>" if this process cannot see it.
 std::string describe_device(const Region& region);
 
-/// The GPU of the given kind whose memory `pointer` is in, or the host.
-TENSORSHM_API Device device_of(DeviceKind kind, const void* pointer);
+/// The GPU whose memory `pointer` is in, or the host.
+TENSORSHM_API Device device_of(const void* pointer);
 
 /// Which of "virtual_memory", "stream_waits" and "captured_waits" it has.
 TENSORSHM_API std::vector<std::string> features_of(Backend& backend);

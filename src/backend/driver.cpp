@@ -1,4 +1,4 @@
-#include "backend/gpu/driver.hpp"
+#include "backend/driver.hpp"
 
 #include <array>
 

@@ -1,4 +1,4 @@
-// Compiled when the library is built, and embedded in it as PTX.
+// Embedded in the library: as PTX for CUDA, and as source for hipRTC to compile.
 
 #include "backend/strided.hpp"
 

@@ -1,58 +1,18 @@
 // The public handles, and what closes them when the user does not.
 
-#include <array>
-#include <cstdlib>
-
 #include "channel/receiver.hpp"
 #include "channel/sender.hpp"
+#include "os/exit.hpp"
 
 namespace tensorshm {
-namespace {
-
-void close_quietly(detail::SenderCore& sender) noexcept {
-  try {
-    sender.close();
-  } catch (...) {
-    // Receivers have been told that the sender died.
-  }
-}
-
-struct OpenSenders {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<detail::SenderCore>> senders;
-};
-
-void close_open_senders() {
-  OpenSenders& open = os::process_wide<OpenSenders>();
-  std::unique_lock lock(open.mutex);
-  const auto senders = std::exchange(open.senders, {});
-  lock.unlock();
-  for (const auto& weak : senders) {
-    if (const auto sender = weak.lock()) close_quietly(*sender);
-  }
-}
-
-}  // namespace
-
-void channel::close_senders_at_exit(bool uses_gpu) {
-  // Handlers run last to first, and this one must come before the driver's.
-  static std::array<std::atomic<bool>, 2> registered{};
-  std::atomic<bool>& done = registered[uses_gpu ? 1 : 0];
-  if (!done.load(std::memory_order_relaxed) && !done.exchange(true))
-    std::atexit(close_open_senders);
-}
 
 Sender::Sender(const Store& store, std::string_view name, const SenderOptions& options) {
   const auto core = std::make_shared<detail::SenderCore>(store, name, options);
   // Reservations keep the core, but only handles keep it open.
   core_ = {core.get(), [kept = core](detail::SenderCore* /*same*/) mutable {
-             close_quietly(*std::exchange(kept, nullptr));
+             os::close_quietly(*std::exchange(kept, nullptr));
            }};
-  channel::close_senders_at_exit(false);
-  OpenSenders& open = os::process_wide<OpenSenders>();
-  const std::lock_guard lock(open.mutex);
-  std::erase_if(open.senders, [](const auto& weak) { return weak.expired(); });
-  open.senders.push_back(core);
+  os::ClosedAtExit<detail::SenderCore>::add(core, false);
 }
 
 std::uint64_t Sender::send(StreamRef stream, const NamedViews& tensors,

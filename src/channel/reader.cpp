@@ -57,8 +57,7 @@ void RingReader::skip_backlog() {
   for (; discards_ && cursor_ < oldest_kept; ++cursor_) {
     const protocol::Ring::Probe old = ring_.seek(cursor_);
     if (cursor_ >= oldest_kept || old.state != ProbeState::whole) break;
-    if (ring_.slot(old.slot).claim.replace(SlotClaim{SlotClaim::open, old.stamp}.word(),
-                                           SlotClaim{SlotClaim::gone, old.stamp}.word())) {
+    if (ring_.take_back(old.slot, old.stamp)) {
       hub_.dropped.add(1);
       hub_.space.ring();
     }

@@ -94,8 +94,7 @@ void ReceiverCore::open_rings(std::uint64_t up_to, Seconds timeout) {
       fail<PeerLost>(
           "a sender of channel {} exited before this receiver had opened its memory, so it gets "
           "none of its messages; on a GPU that cannot export virtual memory, keep senders alive "
-          "until "
-          "they have been heard",
+          "until they have been heard",
           quote(member_->name()));
     }
   }

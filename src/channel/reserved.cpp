@@ -15,9 +15,10 @@ Reserved::Reserved(std::shared_ptr<detail::SenderCore> sender, std::shared_ptr<O
   data_ = ring_->data().range().data() + place.data_at;
 }
 
-void Reserved::write_notes(const Plan& plan, const Metadata& metadata,
-                           std::string_view encoded_metadata) {
-  metadata_ = metadata;
+void Reserved::describe(const Plan& plan, const SendOptions& options,
+                        std::string_view encoded_metadata) {
+  metadata_ = options.metadata;
+  timeout_ = options.timeout;
   const std::string& table = plan.encoded();
   std::byte* notes = ring_->ring().notes().data() + place_.notes_at;
   std::memcpy(notes, table.data(), table.size());
@@ -35,9 +36,7 @@ void Reserved::also_on(Reservation& reservation, StreamRef stream, std::shared_p
 
 void Reserved::relabel(Reservation& reservation, const Metadata& metadata) {
   auto& self = static_cast<Reserved&>(reservation.contents());
-  Encoder encoder;
-  encoder.put(metadata);
-  const std::string encoded = encoder.take();
+  const std::string encoded = Encoder::of(metadata);
   protocol::Ring::Envelope& envelope = self.envelope_;
   if (self.settled_ || encoded.size() > envelope.metadata_bytes) {
     fail<InvalidArgument>("the message has no room for that metadata");
@@ -81,7 +80,7 @@ std::uint64_t Reserved::send_again() {
         TensorView{data_ + table_->row(i).offset, Dims(shape.begin(), shape.end()),
                    table_->row(i).dtype, device(), Dims(strides.begin(), strides.end())});
   }
-  return sender_->send({}, views, {.metadata = metadata_});
+  return sender_->send({}, views, {metadata_, timeout_});
 }
 
 void Reserved::cancel() noexcept {

@@ -4,6 +4,7 @@
 #include "channel/fill.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
+#include "os/exit.hpp"
 
 namespace tensorshm::detail {
 
@@ -73,10 +74,12 @@ void SenderCore::check_fits(const Plan& plan, std::size_t metadata_bytes) const 
         format_bytes(needed), quote(member_->name()), format_bytes(options_.capacity_bytes),
         needed);
   }
-  if (plan.encoded().size() + metadata_bytes > protocol::max_notes_bytes) {
+  if (const auto notes_bytes = plan.encoded().size() + metadata_bytes;
+      notes_bytes > protocol::max_notes_bytes) {
     fail<InvalidArgument>(
-        "the keys and shapes of a message's {} tensors take {}; the limit is 16 MiB. Stack them",
-        plan.table().size(), format_bytes(plan.encoded().size()));
+        "the keys, shapes and metadata of a message's {} tensors take {}; the limit is {}. "
+        "Stack them",
+        plan.table().size(), format_bytes(notes_bytes), format_bytes(protocol::max_notes_bytes));
   }
 }
 
@@ -86,7 +89,7 @@ std::optional<channel::StreamUse> SenderCore::resolve_stream(StreamRef stream) c
   if (home == nullptr || !home->device().is_gpu()) home = &backend_in_use();
   std::optional<channel::StreamUse> use = channel::StreamUse::of(*home, stream);
   if (!use) return use;
-  channel::close_senders_at_exit(true);
+  os::ClosedAtExit<SenderCore>::arm(true);
   if (use->facts.capturing) {
     fail<InvalidArgument>(
         "the stream is capturing a graph, and sending cannot be captured; send after the replay");
@@ -170,12 +173,11 @@ SenderCore::Grant SenderCore::wait_for_place(const RingWriter::Needs& needs, Sec
 std::shared_ptr<channel::Reserved> SenderCore::make_room(const std::shared_ptr<const Plan>& plan,
                                                          const SendOptions& options) {
   os::Deadline::check(options.timeout);
-  Encoder encoder;
+  std::string metadata;
   if (!options.metadata.empty()) {
     check_metadata(options.metadata, max_message_metadata_bytes);
-    encoder.put(options.metadata);
+    metadata = Encoder::of(options.metadata);
   }
-  const std::string metadata = encoder.take();
   check_fits(*plan, metadata.size());
   const RingWriter::Needs needs{plan->table().summary.nbytes, plan->data_bytes(),
                                 plan->encoded().size() + metadata.size()};
@@ -184,7 +186,7 @@ std::shared_ptr<channel::Reserved> SenderCore::make_room(const std::shared_ptr<c
     grant = wait_for_place(needs, options.timeout);
   auto reserved = std::make_shared<channel::Reserved>(shared_from_this(), std::move(grant.first),
                                                       grant.second, plan);
-  reserved->write_notes(*plan, options.metadata, metadata);
+  reserved->describe(*plan, options, metadata);
   return reserved;
 }
 

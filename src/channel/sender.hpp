@@ -10,9 +10,6 @@
 
 namespace tensorshm::channel {
 
-/// Has a normal exit close the senders that are open then. Call it again once one uses a GPU.
-void close_senders_at_exit(bool uses_gpu);
-
 /// What a Reservation holds.
 class Reserved final : public Parcel {
  public:
@@ -22,7 +19,7 @@ class Reserved final : public Parcel {
 
   bool writable() const noexcept override { return true; }
   std::byte* data() const { return data_; }
-  void write_notes(const Plan& plan, const Metadata& metadata, std::string_view encoded_metadata);
+  void describe(const Plan& plan, const SendOptions& options, std::string_view encoded_metadata);
   TENSORSHM_API static void also_on(Reservation& reservation, StreamRef stream,
                                     std::shared_ptr<void> owner);
   /// The metadata must be no larger than what the message was reserved with.
@@ -39,6 +36,7 @@ class Reserved final : public Parcel {
   std::shared_ptr<Outlet> outlet_;
   RingWriter::Place place_;
   protocol::Ring::Envelope envelope_;
+  Seconds timeout_{};
   std::atomic<bool> settled_{false};
 };
 

@@ -9,7 +9,7 @@ namespace {
 
 /// The default stream has two handles.
 std::uintptr_t number_of(StreamRef stream) {
-  return std::max<std::uintptr_t>(reinterpret_cast<std::uintptr_t>(stream.handle), 1);
+  return std::max(number_of_stream(stream), legacy_stream);
 }
 
 bool is_usable(const StreamUse& use) {
@@ -81,7 +81,7 @@ bool StreamSet::try_flag(protocol::Flag& flag, protocol::Stamp stamp) const {
 }
 
 bool StreamSet::lasts() const {
-  return all_of([](const StreamUse& use) { return use.owner || number_of(use.stream) == 1; });
+  return all_of([](const StreamUse& use) { return use.owner || is_default(use.stream); });
 }
 
 std::vector<Backend*> StreamSet::gpus() const {

@@ -145,7 +145,7 @@ bool RingWriter::all_flagged() const {
 RingWriter::Keep RingWriter::keep_of(const Use& use) {
   if (!is_whole(use)) return Keep::needed;
   if (!use.sequence) return Keep::free;
-  const Ticket holder = SlotClaim::of(ring_.slot(use.place.slot).claim.load()).holder;
+  const Ticket holder = ring_.claim(use.place.slot).holder;
   return info_.broadcast ? keep_in_broadcast(use, holder == SlotClaim::open)
                          : keep_in_queue(use, holder);
 }
@@ -179,7 +179,7 @@ bool RingWriter::try_free(std::uint32_t slot) {
   const Use& use = uses_[slot];
   if (keep_of(use) != Keep::free) return false;
   // A receiver that has let go of a message may be spinning for the next.
-  lossy_reader_is_near_ |= SlotClaim::of(ring_.slot(slot).claim.load()).holder != SlotClaim::gone;
+  lossy_reader_is_near_ |= ring_.claim(slot).holder != SlotClaim::gone;
   if (info_.broadcast && use.sequence) {
     ring_.slot(slot).claim.store(SlotClaim{SlotClaim::gone, use.place.stamp}.word());
   }
@@ -204,10 +204,7 @@ bool RingWriter::evict_one(bool patient) {
       if (spared_newest_) return false;
       lossy_reader_is_near_ = false;
     }
-    const bool evicted =
-        ring_.slot(*at).claim.replace(SlotClaim{SlotClaim::open, use.place.stamp}.word(),
-                                      SlotClaim{SlotClaim::gone, use.place.stamp}.word());
-    if (evicted && !info_.broadcast) hub_.dropped.add(1);
+    if (ring_.take_back(*at, use.place.stamp) && !info_.broadcast) hub_.dropped.add(1);
     return true;
   }
   return false;
@@ -216,7 +213,7 @@ bool RingWriter::evict_one(bool patient) {
 bool RingWriter::is_awaited(const Use& use) const {
   if (!use.sequence || !is_whole(use)) return true;
   if (!info_.broadcast) {
-    return SlotClaim::of(ring_.slot(use.place.slot).claim.load()).holder == SlotClaim::open;
+    return ring_.claim(use.place.slot).holder == SlotClaim::open;
   }
   return std::ranges::any_of(readers_, [&](const Reader& reader) {
     return reader.who.is_active() && reader.who.role == Role::receiver &&
@@ -253,7 +250,7 @@ std::string RingWriter::describe_usage() const {
   }
   if (!info_.broadcast) {
     add(count_if([&](const Use& use) {
-          const auto claim = SlotClaim::of(ring_.slot(use.place.slot).claim.load());
+          const auto claim = ring_.claim(use.place.slot);
           return use.sequence && is_whole(use) && claim.holder == SlotClaim::open;
         }),
         readers_.empty() ? "waiting for a receiver to connect" : "not yet received");

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "backend/devices.hpp"
-#include "channel/listing.hpp"
+#include "client/reports.hpp"
 #include "core/text.hpp"
 
 namespace tensorshm::cli {
@@ -17,10 +17,6 @@ using protocol::MemberReport;
 const char* mode_of(const ChannelReport& report) {
   if (!report.broadcast) return nullptr;
   return *report.broadcast ? "broadcast" : "queue";
-}
-
-std::string or_dash(const std::vector<std::string>& items, const char* separator) {
-  return items.empty() ? "-" : fmt::format("{}", fmt::join(items, separator));
 }
 
 }  // namespace
@@ -46,7 +42,7 @@ std::vector<std::string> describe_members(const ChannelReport& report, bool send
 
 std::vector<ListedChannel> ChannelMeter::read(const Store& store, std::string_view prefix) {
   const os::Clock::time_point now = os::Clock::now();
-  std::vector<ChannelReport> reports = channel::list_channels(store, prefix);
+  std::vector<ChannelReport> reports = list_reports<protocol::NextChannel>(store, prefix);
   const double seconds = Seconds(now - std::exchange(read_at_, now)).count();
   const auto rate = [seconds](std::uint64_t from, std::uint64_t to) {
     return static_cast<double>(to - std::min(from, to)) / seconds;

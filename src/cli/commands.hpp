@@ -48,9 +48,14 @@ int run_status(const Arguments& arguments);
 int run_restart(const Arguments& arguments);
 int run_stop(const Arguments& arguments);
 
-/// For commands that only look at what is there, and so start no daemon. Throws NotFound.
+/// For commands that only look at what is there, and so start no daemon.
+inline ConnectOptions running_daemon(const Arguments& arguments) {
+  return {.directory = arguments.directory, .autostart = false};
+}
+
+/// Throws NotFound if there is none.
 inline Store connect_to_running(const Arguments& arguments) {
-  return Store::connect({.directory = arguments.directory, .autostart = false});
+  return Store::connect(running_daemon(arguments));
 }
 
 /// The same, with an error that speaks of the entry that the user wants.

@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "backend/devices.hpp"
-#include "backend/gpu/driver.hpp"
+#include "backend/driver.hpp"
 #include "cli/commands.hpp"
 #include "cli/isolated.hpp"
 #include "cli/output.hpp"
@@ -65,7 +65,7 @@ void check_daemon(Findings& findings, detail::Client& client) {
 
 void check_store(Findings& findings, const Arguments& arguments) {
   try {
-    detail::Client client({.directory = arguments.directory, .autostart = false});
+    detail::Client client(running_daemon(arguments));
     check_directory(findings, client.directory());
     check_daemon(findings, client);
   } catch (const std::exception& error) {

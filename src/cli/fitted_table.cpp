@@ -96,6 +96,8 @@ void squeeze(const std::vector<FittedTable::Column>& columns, std::vector<std::s
 
 }  // namespace
 
+std::size_t display_width(std::string_view text) { return width_of(glyphs_of(text)); }
+
 std::string fit_text(std::string_view text, std::size_t columns) {
   return text_of(shortened(glyphs_of(text), columns, 0));
 }

@@ -6,6 +6,9 @@
 
 namespace tensorshm::cli {
 
+/// The columns that `text` takes once it is made safe for a terminal.
+std::size_t display_width(std::string_view text);
+
 /// `text` made safe for a terminal, and cut to `columns` with "..." if it is wider.
 std::string fit_text(std::string_view text, std::size_t columns);
 

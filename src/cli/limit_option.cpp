@@ -51,9 +51,7 @@ daemon::Limit resolve_limit(const std::string& text) {
   if (device.index == Device::current) return {device.kind, std::nullopt, bytes};
   Isolated lookup([device = device, bytes = bytes] {
     const Backend& gpu = backend_for(device);
-    Encoder out;
-    out.put(daemon::Limit{gpu.device().kind, gpu.uuid(), bytes});
-    return out.take();
+    return Encoder::of(daemon::Limit{gpu.device().kind, gpu.uuid(), bytes});
   });
   return in_context(
       [&] { return "cannot apply the limit " + quote(text); },

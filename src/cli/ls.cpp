@@ -1,11 +1,12 @@
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include "cli/channel_table.hpp"
 #include "cli/commands.hpp"
 #include "cli/group_table.hpp"
 #include "cli/output.hpp"
+#include "client/reports.hpp"
 #include "core/text.hpp"
-#include "group/seat.hpp"
 #include "store/listing.hpp"
 
 namespace tensorshm::cli {
@@ -26,16 +27,12 @@ Json version_as_json(const ListedVersion& listed) {
 
 Row version_as_row(const ListedVersion& listed) {
   const EntryInfo& info = listed.info;
-  std::vector<std::string> holders;
-  for (const Holder& holder : info.holders) {
-    holders.push_back(describe_process(holder.pid, holder.command));
-  }
   return {info.name,
           fmt::format("{}{}", info.version, listed.current ? "" : " (old)"),
           std::to_string(info.tensor_count),
           format_bytes(info.nbytes),
           fmt::format("{}", fmt::join(info.devices, ",")),
-          holders.empty() ? "-" : fmt::format("{}", fmt::join(holders, ", "))};
+          describe_processes(info.holders)};
 }
 
 }  // namespace
@@ -47,10 +44,11 @@ int run_ls(const Arguments& arguments) {
   try {
     const Store store = connect_to_running(arguments);
     channels = measure_channels(store, arguments.name);
-    groups = group::list_groups(store, arguments.name);
+    groups = list_reports<protocol::NextGroup>(store, arguments.name);
     versions = list_versions(store, arguments.name);
-  } catch (const NotFound&) {
-    // With no daemon there are no entries.
+  } catch (const NotFound& no_daemon) {
+    // With no daemon there are no entries, but a person may have meant another directory.
+    if (::isatty(STDOUT_FILENO) != 0) print_error(no_daemon);
   }
   if (arguments.json) {
     Json document = Json::array();

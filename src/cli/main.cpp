@@ -124,6 +124,12 @@ int run(int argc, char** argv) {
   } catch (const CLI::Success& help) {
     return app.exit(help);
   } catch (const CLI::ParseError& error) {
+    if (const auto rest = app.remaining();
+        app.get_subcommands().empty() && !rest.empty() && !rest[0].starts_with('-')) {
+      print_error(InvalidArgument(fmt::format("there is no command {}", quote(rest[0]))));
+      std::fputs(app.help().c_str(), stderr);
+      return bad_usage;
+    }
     print_error(error);
     std::fputs("Run with --help for the usage.\n", stderr);
     return bad_usage;

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "cli/commands.hpp"
+#include "cli/output.hpp"
 #include "cli/survey.hpp"
 
 namespace tensorshm::cli {
@@ -84,12 +85,11 @@ void expose_version(Exposition& out, const ListedVersion& listed) {
   out.add("old_versions", "Replaced or removed versions that are still held.", name, old);
   out.add("old_version_bytes", "The size of their tensors.", name, old * info.nbytes);
   for (const Holder& holder : info.holders) {
-    // The program alone: its arguments may be secret.
-    const std::string program = holder.command.substr(0, holder.command.find(' '));
-    out.add("held_bytes", "The size of the versions that a process holds.",
-            {name[0], label("state", listed.current ? "current" : "old"),
-             label("pid", std::to_string(holder.pid)), label("command", program)},
-            info.nbytes);
+    out.add(
+        "held_bytes", "The size of the versions that a process holds.",
+        {name[0], label("state", listed.current ? "current" : "old"),
+         label("pid", std::to_string(holder.pid)), label("command", program_of(holder.command))},
+        info.nbytes);
   }
 }
 

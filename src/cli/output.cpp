@@ -1,9 +1,10 @@
 #include "cli/output.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
+#include "cli/fitted_table.hpp"
 #include "core/text.hpp"
 
 namespace tensorshm::cli {
@@ -14,16 +15,14 @@ void print_table(const std::vector<Row>& rows) {
   for (const Row& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (std::size_t i = 0; i < row.size(); ++i) {
-      const std::string text = printable(row[i]);
-      const auto starts_character = [](char byte) { return (byte & 0xC0) != 0x80; };
-      const auto width = static_cast<std::size_t>(std::ranges::count_if(text, starts_character));
-      widths[i] = std::max(widths[i], std::min(width, widest_column));
+      widths[i] = std::max(widths[i], std::min(display_width(row[i]), widest_column));
     }
   }
   for (const Row& row : rows) {
     std::string line;
     for (std::size_t i = 0; i < row.size(); ++i) {
-      line += fmt::format("{:{}}  ", printable(row[i]), widths[i]);
+      line += printable(row[i]);
+      line.append(widths[i] - std::min(widths[i], display_width(row[i])) + 2, ' ');
     }
     line.erase(line.find_last_not_of(' ') + 1);
     fmt::print("{}\n", line);
@@ -37,8 +36,22 @@ void print_json(const Json& document) {
 
 Json to_json(const Metadata& metadata) { return Json::object_t(metadata.begin(), metadata.end()); }
 
+std::string or_dash(const std::vector<std::string>& items, std::string_view separator) {
+  return items.empty() ? "-" : fmt::format("{}", fmt::join(items, separator));
+}
+
+std::string program_of(std::string_view command) {
+  return std::string(command.substr(0, command.find(' ')));
+}
+
 std::string describe_process(std::int32_t pid, std::string_view command) {
-  return fmt::format("{} ({})", pid, command.substr(0, command.find(' ')));
+  return fmt::format("{} ({})", pid, program_of(command));
+}
+
+std::string describe_processes(const std::vector<Holder>& holders) {
+  std::vector<std::string> items;
+  for (const auto& [pid, command] : holders) items.push_back(describe_process(pid, command));
+  return or_dash(items);
 }
 
 void print_error(const std::exception& error) {

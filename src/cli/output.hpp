@@ -19,8 +19,15 @@ void print_json(const Json& document);
 /// An object made in linear time; Json's own insertion searches every key.
 Json to_json(const Metadata& metadata);
 
+/// The items joined, or "-" if there are none.
+std::string or_dash(const std::vector<std::string>& items, std::string_view separator = ", ");
+
+/// Without its arguments, which may be secret.
+std::string program_of(std::string_view command);
+
 /// "1234 (python)".
 std::string describe_process(std::int32_t pid, std::string_view command);
+std::string describe_processes(const std::vector<Holder>& holders);
 
 void print_error(const std::exception& error);
 

@@ -8,7 +8,7 @@
 namespace tensorshm::cli {
 
 int run_restart(const Arguments& arguments) {
-  detail::Client client({.directory = arguments.directory, .autostart = false});
+  detail::Client client(running_daemon(arguments));
   const os::Fd program =
       os::checked_fd(::open("/proc/self/exe", O_RDONLY | O_CLOEXEC), "open this program");
   const std::array fds{program.get()};

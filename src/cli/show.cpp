@@ -70,7 +70,7 @@ Tensor open_named(const Arguments& arguments) {
   const ipc::Handle handle = ipc::read_named(arguments.shm_name);
   TensorSpec spec{arguments.shape, parse_dtype(arguments.dtype)};
   if (spec.shape.empty()) {
-    const std::size_t count = ipc::open_whole(handle.raw, {}).nbytes() / element_bytes(spec.dtype);
+    const std::size_t count = ipc::allocation_bytes(handle.raw) / element_bytes(spec.dtype);
     spec.shape = {static_cast<std::int64_t>(count)};
   }
   return ipc::open(handle, spec);

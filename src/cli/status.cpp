@@ -7,7 +7,7 @@
 namespace tensorshm::cli {
 
 int run_status(const Arguments& arguments) {
-  detail::Client client({.directory = arguments.directory, .autostart = false});
+  detail::Client client(running_daemon(arguments));
   const std::string directory = client.directory();
   protocol::Status::Reply status;
   try {

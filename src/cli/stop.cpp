@@ -16,7 +16,7 @@ std::optional<typename Request::Reply> ask(Connection& connection, const Request
 }  // namespace
 
 int run_stop(const Arguments& arguments) {
-  detail::Client client({.directory = arguments.directory, .autostart = false});
+  detail::Client client(running_daemon(arguments));
   const os::Deadline deadline(std::chrono::seconds(120));
   // A server that dies while it stops is started again. A new daemon is not the one that was meant.
   for (std::optional<Id> meant; !deadline.passed();) {

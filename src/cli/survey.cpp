@@ -5,8 +5,7 @@
 #include <set>
 
 #include "backend/devices.hpp"
-#include "client/client.hpp"
-#include "group/seat.hpp"
+#include "client/reports.hpp"
 
 namespace tensorshm::cli {
 namespace {
@@ -48,14 +47,9 @@ Survey take_survey(const Store& store, std::vector<ListedChannel> channels) {
   Survey survey;
   survey.status = detail::Client::of(store)->call(protocol::Status{}).body;
   survey.channels = std::move(channels);
-  survey.groups = group::list_groups(store, "");
+  survey.groups = list_reports<protocol::NextGroup>(store, "");
   for (ListedVersion& listed : list_versions(store, "")) {
-    std::vector<ListedVersion>& list = listed.current ? survey.entries : survey.old_versions;
-    // A name that was replaced between two pages is current in both.
-    if (listed.current && !list.empty() && list.back().info.name == listed.info.name) {
-      list.pop_back();
-    }
-    list.push_back(std::move(listed));
+    (listed.current ? survey.entries : survey.old_versions).push_back(std::move(listed));
   }
   survey.memory = add_up_memory(survey);
   return survey;

@@ -16,10 +16,6 @@ namespace {
 
 using Lines = std::vector<std::string>;
 
-std::string cell_of(const std::vector<std::string>& items) {
-  return items.empty() ? "-" : fmt::format("{}", fmt::join(items, ", "));
-}
-
 /// The largest first, since a screen may not have room for all.
 FittedTable version_table(const std::vector<ListedVersion>& versions, bool current) {
   using enum FittedTable::Kind;
@@ -35,13 +31,9 @@ FittedTable version_table(const std::vector<ListedVersion>& versions, bool curre
     return std::tie(b->nbytes, a->name, a->version) < std::tie(a->nbytes, b->name, b->version);
   });
   for (const EntryInfo* info : order) {
-    std::vector<std::string> holders;
-    for (const auto& [pid, command] : info->holders) {
-      holders.push_back(describe_process(pid, command));
-    }
     table.rows.push_back({info->name, std::to_string(info->version),
                           std::to_string(info->tensor_count), format_bytes(info->nbytes),
-                          cell_of(info->devices), cell_of(holders)});
+                          or_dash(info->devices), describe_processes(info->holders)});
   }
   return table;
 }
@@ -62,8 +54,8 @@ FittedTable rate_table(const std::vector<ListedChannel>& channels) {
                           format_bytes(static_cast<std::uint64_t>(bytes_per_second)),
                           fmt::format("{} of {}", report.waiting, report.depth),
                           std::to_string(report.dropped), std::to_string(report.lost),
-                          cell_of(devices_of(report)), cell_of(describe_members(report, true)),
-                          cell_of(describe_members(report, false))});
+                          or_dash(devices_of(report)), or_dash(describe_members(report, true)),
+                          or_dash(describe_members(report, false))});
   }
   return table;
 }

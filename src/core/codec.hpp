@@ -30,6 +30,13 @@ concept Plain =
 
 class Encoder {
  public:
+  template <class... T>
+  static std::string of(const T&... values) {
+    Encoder out;
+    (out.put(values), ...);
+    return out.take();
+  }
+
   template <Plain T>
   void put(const T& value) {
     append(&value, sizeof value);

@@ -61,7 +61,7 @@ std::string_view to_string(DType dtype) { return info(dtype).name; }
 
 std::size_t element_bytes(DType dtype) { return info(dtype).bytes; }
 
-DTypeCode to_code(DType dtype) { return info(dtype).code; }
+detail::DTypeCode detail::to_code(DType dtype) { return info(dtype).code; }
 
 DType parse_dtype(std::string_view name) {
   if (const DTypeInfo* row = find_dtype(&DTypeInfo::name, name)) return row->dtype;
@@ -70,7 +70,7 @@ DType parse_dtype(std::string_view name) {
   fail<InvalidArgument>("unknown dtype {}; use one of:{}", quote(name), known);
 }
 
-DType from_code(DTypeCode code) {
+DType detail::from_code(DTypeCode code) {
   if (const DTypeInfo* row = find_dtype(&DTypeInfo::code, code)) return row->dtype;
   fail<Unsupported>(
       "the DLPack dtype with code {}, {} bits and {} lanes is not supported; view it as uint8",

@@ -29,7 +29,7 @@ struct DTypeInfo {
   std::string_view name;
   std::uint8_t bytes;
   NumberKind kind;
-  DTypeCode code;
+  detail::DTypeCode code;
   std::string_view safetensors;  ///< Empty if the format lacks the type.
   std::string_view npy;          ///< Likewise.
   FloatFormat format{};          ///< Of one value, or of one part of a complex number.

@@ -86,7 +86,7 @@ std::vector<std::optional<std::size_t>> find_ties(std::span<const TensorView* co
   std::vector<std::optional<std::size_t>> ties(views.size());
   for (std::size_t i = 0; i < views.size(); ++i) {
     const TensorView& view = *views[i];
-    if (users[view.data] == 1 || std::ranges::count(view.shape, 0) != 0) continue;
+    if (users[view.data] == 1 || is_empty(view.shape)) continue;
     Dims strides = is_row_major(view.shape, view.strides) ? Dims() : view.strides;
     const auto [found, is_new] =
         first.try_emplace({view.data, view.device, view.dtype, view.shape, std::move(strides)}, i);

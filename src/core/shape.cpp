@@ -49,7 +49,7 @@ std::uint64_t check_spec(const TensorSpec& spec) {
 }
 
 std::uint64_t reach_bytes(DimSpan shape, DimSpan strides, DType dtype) {
-  if (std::ranges::count(shape, 0) != 0) return 0;
+  if (is_empty(shape)) return 0;
   std::uint64_t elements = 1;
   for (std::size_t i = 0; i < shape.size(); ++i) {
     std::uint64_t reach = 0;
@@ -73,7 +73,7 @@ Dims row_major_strides(DimSpan shape) {
 }
 
 bool is_row_major(DimSpan shape, DimSpan strides) {
-  if (strides.empty() || std::ranges::count(shape, 0) != 0) return true;
+  if (strides.empty() || is_empty(shape)) return true;
   std::int64_t step = 1;
   for (std::size_t i = shape.size(); i-- > 0;) {
     if (shape[i] != 1 && strides[i] != step) return false;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 
@@ -12,6 +13,8 @@ using DimSpan = std::span<const std::int64_t>;
 constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t step) {
   return (value + step - 1) / step * step;
 }
+
+inline bool is_empty(DimSpan shape) { return std::ranges::count(shape, 0) != 0; }
 
 /// The size of a dense tensor. Throws InvalidArgument for a negative or absurd shape.
 std::uint64_t checked_bytes(DimSpan shape, DType dtype);

@@ -33,7 +33,12 @@ Tensor TensorMap::tensor(std::size_t position) const {
 
 Tensor TensorMap::operator[](std::string_view key) const {
   if (const auto position = find(key)) return tensor(*position);
-  fail<NotFound>("there is no tensor {} among these {}", quote(key), size());
+  constexpr std::size_t most_shown = 4;
+  std::string keys;
+  for (std::size_t i = 0; i < std::min(size(), most_shown); ++i)
+    keys += (i == 0 ? ": " : ", ") + quote(this->key(i));
+  fail<NotFound>("there is no tensor {} among these {}{}{}", quote(key), size(), keys,
+                 size() > most_shown ? ", ..." : "");
 }
 
 const Metadata& TensorMap::metadata() const noexcept { return contents_->metadata(); }

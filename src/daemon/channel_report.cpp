@@ -86,7 +86,7 @@ protocol::ChannelReport Channel::report() const {
     std::string& command = member.process.command;
     const std::size_t share_bytes = room_bytes / members.size();
     command.resize(std::min(command.size(), share_bytes - std::min(share_bytes, fixed_bytes)));
-    if (report.members.size() < protocol::seat_count) report.members.push_back(std::move(member));
+    report.members.push_back(std::move(member));
   }
   return report;
 }

@@ -1,7 +1,7 @@
 #include "daemon/channels.hpp"
 
 #include "core/limits.hpp"
-#include "core/text.hpp"
+#include "daemon/registry.hpp"
 #include "os/process.hpp"
 
 namespace tensorshm::daemon {
@@ -54,21 +54,8 @@ Channel* Channels::settle(std::string name) {  // NOLINT(performance-*): it may 
 
 bool Channels::contains(const std::string& name) { return settle(name) != nullptr; }
 
-Channel& Channels::find(const std::string& name, const Id& id) {
-  const auto found = channels_.find(name);
-  if (found == channels_.end() || found->second.id() != id) {
-    fail<NotFound>("the daemon does not know channel {}", quote(name));
-  }
-  return found->second;
-}
-
 void Channels::join(Session& session, const protocol::Join& request, os::Fd lifeline) {
-  if (request.layout != protocol::channel_layout) {
-    fail<Unsupported>(
-        "the client has channel layout {} and the daemon has layout {}; use one release of "
-        "tensorshm for both",
-        request.layout, protocol::channel_layout);
-  }
+  check_layout("channel", request.layout, protocol::channel_layout);
   const std::string& name = request.name;
   check_name(name);
   Channel* channel = settle(name);
@@ -91,24 +78,20 @@ void Channels::join(Session& session, const protocol::Join& request, os::Fd life
 
 void Channels::add_ring(Session& session, const protocol::AddRing& request,
                         std::vector<os::Fd> fds) {
-  find(request.name, request.channel).add_ring(request.ring, std::move(fds));
+  find_named(channels_, "channel", request.name, request.channel)
+      .add_ring(request.ring, std::move(fds));
   session.reply(protocol::Nothing{});
 }
 
 void Channels::next_ring(Session& session, const protocol::NextRing& request) {
   std::vector<SharedFd> fds;
-  const auto reply = find(request.name, request.channel).next_ring(request.after, fds);
+  const auto reply =
+      find_named(channels_, "channel", request.name, request.channel).next_ring(request.after, fds);
   session.reply(reply, fds);
 }
 
 protocol::NextChannel::Reply Channels::next_channel(const protocol::NextChannel& request) {
-  for (std::string after = request.after;;) {
-    const auto next = after < request.prefix ? channels_.lower_bound(request.prefix)
-                                             : channels_.upper_bound(after);
-    if (next == channels_.end() || !next->first.starts_with(request.prefix)) return std::nullopt;
-    after = next->first;
-    if (const Channel* channel = settle(after)) return channel->report();
-  }
+  return next_report(channels_, request, [this](const auto& name) { return settle(name); });
 }
 
 void Channels::remove(const std::string& name) {

@@ -35,7 +35,6 @@ class Channels {
 
   /// Null if there is none, or nothing is left of it.
   Channel* settle(std::string name);
-  Channel& find(const std::string& name, const Id& id);
   std::uint64_t take_ending(const std::string& name);
 
   Channel::Context context_;

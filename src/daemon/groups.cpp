@@ -1,7 +1,7 @@
 #include "daemon/groups.hpp"
 
 #include "core/limits.hpp"
-#include "core/text.hpp"
+#include "daemon/registry.hpp"
 #include "os/process.hpp"
 
 namespace tensorshm::daemon {
@@ -23,21 +23,8 @@ Group* Groups::settle(std::string name) {  // NOLINT(performance-*): it may outl
   return nullptr;
 }
 
-Group& Groups::find(const std::string& name, const Id& id) {
-  const auto found = groups_.find(name);
-  if (found == groups_.end() || found->second.id() != id) {
-    fail<NotFound>("the daemon does not know group {}", quote(name));
-  }
-  return found->second;
-}
-
 void Groups::join(Session& session, const protocol::JoinGroup& request, os::Fd lifeline) {
-  if (request.layout != protocol::group_layout) {
-    fail<Unsupported>(
-        "the client has group layout {} and the daemon has layout {}; use one release of "
-        "tensorshm for both",
-        request.layout, protocol::group_layout);
-  }
+  check_layout("group", request.layout, protocol::group_layout);
   const std::string& name = request.name;
   check_name(name);
   check_rank(request.rank, request.size);
@@ -57,24 +44,19 @@ void Groups::join(Session& session, const protocol::JoinGroup& request, os::Fd l
 }
 
 void Groups::offer(Session& session, const protocol::Offer& request, std::vector<os::Fd> fds) {
-  find(request.name, request.group).offer(request, std::move(fds));
+  find_named(groups_, "group", request.name, request.group).offer(request, std::move(fds));
   session.reply(protocol::Nothing{});
 }
 
 void Groups::collect(Session& session, const protocol::Collect& request) {
   std::vector<SharedFd> fds;
-  const protocol::Offered offered = find(request.name, request.group).collect(request.rank, fds);
+  const protocol::Offered offered =
+      find_named(groups_, "group", request.name, request.group).collect(request.rank, fds);
   session.reply(offered, fds);
 }
 
 protocol::NextGroup::Reply Groups::next_group(const protocol::NextGroup& request) {
-  for (std::string after = request.after;;) {
-    const auto next =
-        after < request.prefix ? groups_.lower_bound(request.prefix) : groups_.upper_bound(after);
-    if (next == groups_.end() || !next->first.starts_with(request.prefix)) return std::nullopt;
-    after = next->first;
-    if (const Group* group = settle(after)) return group->report();
-  }
+  return next_report(groups_, request, [this](const auto& name) { return settle(name); });
 }
 
 void Groups::remove(const std::string& name) {

@@ -30,7 +30,6 @@ class Groups {
  private:
   /// Null if there is none, or it has ended.
   Group* settle(std::string name);
-  Group& find(const std::string& name, const Id& id);
 
   Group::Context context_;
   std::map<std::string, Group> groups_;

@@ -46,11 +46,8 @@ class Handover {
       std::ranges::for_each(file.records.emplace_back(NumberedRecord::of(key, &record)).fds,
                             pass_on);
     }
-    Encoder out;
-    out.put(handover_magic);
-    out.put(handover_format);
-    out.put(file);
-    file_ = os::make_sealed_memfd("tensorshm-handover", out.take());
+    file_ = os::make_sealed_memfd("tensorshm-handover",
+                                  Encoder::of(handover_magic, handover_format, file));
     pass_on(file_.get());
     number_ = fmt::format("--inherit={}", file_.get());
     words_ = {"tensorshm", "serve", "--dir", directory.c_str(), duty_, number_.c_str(), nullptr};

@@ -109,9 +109,7 @@ void KeeperLink::mirror(const Ledger::Changes& changes,
 bool KeeperLink::transmit(const KeeperUpdate& update, Ledger::Wait wait) {
   constexpr std::size_t part_bytes = os::max_packet_bytes - 64;
   constexpr int most_unanswered = 8;  // So that the socket never fills.
-  Encoder whole;
-  whole.put(update);
-  const std::string encoded = whole.take();
+  const std::string encoded = Encoder::of(update);
   std::string_view bytes = encoded;
   std::span<const int> fds = update.fresh_fds;
   for (bool is_last = false; !is_last;) {
@@ -122,9 +120,8 @@ bool KeeperLink::transmit(const KeeperUpdate& update, Ledger::Wait wait) {
     is_last = bytes.empty() && fds.empty();
     const bool wants_answer = wait == Ledger::Wait::for_keeper || !batch.empty() ||
                               part.size() > 4096 || ++unanswered_ == most_unanswered;
-    Encoder packet;
-    packet.put(KeeperPacket{std::string(part), is_last, wants_answer});
-    if (!os::send_packet(*keeper_.socket, packet.take(), batch)) return false;
+    const std::string packet = Encoder::of(KeeperPacket{std::string(part), is_last, wants_answer});
+    if (!os::send_packet(*keeper_.socket, packet, batch)) return false;
     if (!wants_answer) continue;
     if (!await_answer()) return false;
     unanswered_ = 0;

@@ -47,9 +47,7 @@ class Ledger {
 
   template <class T>
   void put(const std::string& key, const T& value, std::vector<SharedFd> fds = {}) {
-    Encoder out;
-    out.put(value);
-    pending_[key] = Record{out.take(), std::move(fds)};
+    pending_[key] = Record{Encoder::of(value), std::move(fds)};
   }
   void erase(const std::string& key) { pending_[key] = std::nullopt; }
   void erase_all();

@@ -38,8 +38,7 @@ void Quota::check(std::span<const Region> regions) const {
     if (!limit || bytes == 0 || used + bytes <= *limit) continue;
     fail<OutOfMemory>(
         "{} more would pass the daemon's limit of {} on {}, where it holds {}; `tensorshm ls` "
-        "shows "
-        "what, old versions included",
+        "shows what, old versions included",
         format_bytes(bytes), format_bytes(*limit),
         device.first == DeviceKind::cpu ? "the host" : format_gpu_uuid(device.second),
         format_bytes(used));

@@ -15,7 +15,7 @@ namespace tensorshm::daemon {
 struct ServeOptions {
   std::filesystem::path directory;
   std::optional<gid_t> group{};
-  /// Exits after this long with no entry, channel or client. Unset: never.
+  /// Exits after this long with no entry, channel, group or client. Unset: never.
   std::optional<std::chrono::milliseconds> idle_exit{};
   /// The socket to the process in the foreground, if there is one.
   SharedFd foreground{};

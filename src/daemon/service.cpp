@@ -171,9 +171,11 @@ void Service::check_kind(const std::string& name, NameKind wanted) {
   const NameKind kind = stat(name).kind;
   if (kind == NameKind::absent || kind == wanted) return;
   constexpr std::array kinds{"nothing", "an entry", "a channel", "a group"};
-  fail<Conflict>("{} is {}, not {}; remove it, or use another name", quote(name),
-                 kinds.at(static_cast<std::size_t>(kind)),
-                 kinds.at(static_cast<std::size_t>(wanted)));
+  constexpr std::array ways{"", "open it with get()", "read it with receiver()",
+                            "join it with group()"};
+  const auto found = static_cast<std::size_t>(kind);
+  fail<Conflict>("{} is {}, not {}; {}, or use another name", quote(name), kinds.at(found),
+                 kinds.at(static_cast<std::size_t>(wanted)), ways.at(found));
 }
 
 bool Service::has_news(const protocol::Get& get) {

@@ -23,7 +23,7 @@ class Service {
   /// Goes on from what the ledger has.
   Service(Events& events, Ledger& ledger, KeeperLink& keeper, std::vector<Limit> limits);
 
-  /// Takes the socket, unless it throws.
+  /// Takes the socket, unless it throws for the limit on connections.
   void admit(os::Fd& socket, const std::optional<Error>& refusal);
 
   bool has_clients() const { return !sessions_.empty(); }

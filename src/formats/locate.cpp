@@ -54,6 +54,13 @@ std::optional<fs::path> find_snapshot(const std::string& id) {
   return fs::is_directory(snapshot, ignored) ? std::optional(snapshot) : std::nullopt;
 }
 
+bool may_be_hub_id(const fs::path& given) {
+  const fs::path extension = given.extension();
+  return given.is_relative() && !given.native().starts_with('.') &&
+         std::ranges::count(given.native(), '/') <= 1 && extension != ".safetensors" &&
+         extension != ".npy" && extension != ".json";
+}
+
 Names visible_names(const fs::path& folder) {
   Names names;
   std::error_code error;
@@ -128,12 +135,13 @@ std::vector<fs::path> locate(const fs::path& given) {
   fs::path path = given;
   if (fs::symlink_status(given, error).type() == fs::file_type::not_found) {
     const std::optional<fs::path> snapshot = find_snapshot(given);
-    if (!snapshot && given.is_absolute()) fail<NotFound>("there is no {}", quote(given.native()));
     if (!snapshot) {
+      const std::string missing = "there is no " + quote(fs::absolute(given, error).native());
+      if (!may_be_hub_id(given)) throw NotFound(missing);
       fail<NotFound>(
-          "{} is neither a file nor a model in the cache {}; fetch a hub model first, "
-          "with `hf download`",
-          quote(given.native()), quote(hub_cache().native()));
+          "{}, and no model {} in the cache {}; fetch a hub model first, with `hf download`, and "
+          "give the same owner/model",
+          missing, quote(given.native()), quote(hub_cache().native()));
     }
     path = *snapshot;
   }

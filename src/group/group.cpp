@@ -1,49 +1,21 @@
-// The public handle, and closing at exit.
-
-#include <cstdlib>
+// The public handle.
 
 #include "group/core.hpp"
+#include "os/exit.hpp"
 
 namespace tensorshm {
 namespace {
 
-struct OpenGroups {
+struct KeptForGraphs {
   std::mutex mutex;
-  std::vector<std::weak_ptr<detail::GroupCore>> groups;
-  std::vector<std::shared_ptr<detail::GroupCore>> kept_for_graphs;
+  std::vector<std::shared_ptr<detail::GroupCore>> groups;
 };
 
-void close_without_throwing(detail::GroupCore& core) noexcept {
-  try {
-    core.close();
-  } catch (const std::exception&) {
-    // The other ranks have been told.
-  }
-}
-
-void close_open_groups() {
-  OpenGroups& open = os::process_wide<OpenGroups>();
-  const std::lock_guard lock(open.mutex);
-  for (const auto& weak : open.groups) {
-    if (const auto core = weak.lock()) close_without_throwing(*core);
-  }
-}
-
 void drop_last_handle(std::shared_ptr<detail::GroupCore> core) {
-  if (!core->was_captured() || !core->is_open()) return close_without_throwing(*core);
-  OpenGroups& open = os::process_wide<OpenGroups>();
-  const std::lock_guard lock(open.mutex);
-  open.kept_for_graphs.push_back(std::move(core));
-}
-
-void close_at_exit(const std::shared_ptr<detail::GroupCore>& core) {
-  // Handlers run last to first, and this one must come before the driver's.
-  static std::array<std::atomic<bool>, 2> registered{};
-  if (!registered[core->device().is_gpu() ? 1 : 0].exchange(true)) std::atexit(close_open_groups);
-  OpenGroups& open = os::process_wide<OpenGroups>();
-  const std::lock_guard lock(open.mutex);
-  std::erase_if(open.groups, [](const auto& weak) { return weak.expired(); });
-  open.groups.push_back(core);
+  if (!core->was_captured() || !core->is_open()) return os::close_quietly(*core);
+  KeptForGraphs& kept = os::process_wide<KeptForGraphs>();
+  const std::lock_guard lock(kept.mutex);
+  kept.groups.push_back(std::move(core));
 }
 
 }  // namespace
@@ -59,7 +31,7 @@ Group::Group(const Store& store, std::string_view name, const GroupOptions& opti
              drop_last_handle(std::exchange(kept, nullptr));
            }};
   if (core->device().is_gpu()) defer_drains_to(core);
-  close_at_exit(core);
+  os::ClosedAtExit<detail::GroupCore>::add(core, core->device().is_gpu());
 }
 
 std::vector<Tensor> Group::symmetric(const TensorSpec& spec) const {
@@ -83,8 +55,6 @@ void Group::broadcast(StreamRef stream, const TensorView& tensor, int root) cons
 void Group::check() const { core_->check(); }
 
 void Group::close() const { core_->close(); }
-
-const std::string& Group::name() const noexcept { return core_->seat().name(); }
 
 int Group::rank() const noexcept { return core_->seat().rank(); }
 

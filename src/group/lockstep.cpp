@@ -52,8 +52,7 @@ void Lockstep::signal(StreamRef stream, const Call& call) {
 }
 
 void Lockstep::step(StreamRef stream, const Call& call) {
-  const bool is_default = reinterpret_cast<std::uintptr_t>(stream.handle) <= 1;
-  if (!waits_in_stream_ || (is_default && backend_.flag_waits() != FlagWaits::everywhere)) {
+  if (!waits_in_stream_ || (is_default(stream) && backend_.flag_waits() != FlagWaits::everywhere)) {
     return step_on_host(stream, call);
   }
   signal(stream, call);

@@ -94,15 +94,4 @@ void Seat::leave() noexcept {
   client_.close();
 }
 
-std::vector<protocol::GroupReport> list_groups(const Store& store, std::string_view prefix) {
-  std::vector<protocol::GroupReport> groups;
-  if (prefix.size() > max_name_bytes) return groups;
-  protocol::NextGroup request{std::string(prefix)};
-  while (auto report = detail::Client::of(store)->call(request).body) {
-    request.after = report->name;
-    groups.push_back(std::move(*report));
-  }
-  return groups;
-}
-
 }  // namespace tensorshm::group

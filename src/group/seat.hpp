@@ -56,7 +56,4 @@ class Seat {
   std::optional<Watchdog> watchdog_;
 };
 
-/// Sorted by name.
-std::vector<protocol::GroupReport> list_groups(const Store& store, std::string_view prefix);
-
 }  // namespace tensorshm::group

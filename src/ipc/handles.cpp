@@ -49,14 +49,6 @@ std::shared_ptr<OpenHandle> find_or_open(const RawHandle& raw, std::optional<Dev
   });
 }
 
-Tensor tensor_in(const std::shared_ptr<OpenHandle>& opened, std::uint64_t offset,
-                 const TensorSpec& spec) {
-  const auto owner = std::make_shared<RawTensor>(opened, spec);
-  return detail::TensorOwner::make_tensor(owner, opened->mapping.range().data() + offset,
-                                          owner->shape, owner->strides, spec.dtype,
-                                          opened->usage.gpus[0]->device());
-}
-
 std::string base64(const RawHandle& bytes) {
   constexpr std::string_view digits =
       "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
@@ -81,12 +73,7 @@ Handle export_handle(const TensorView& view) {
   }
   Backend& backend = backend_for(view.device);
   const RawAllocation allocation = export_raw(backend, view.data);
-  const auto offset = static_cast<std::uint64_t>(static_cast<const std::byte*>(view.data) -
-                                                 allocation.range.data());
-  if (bytes > allocation.range.size() - offset) {
-    fail<InvalidArgument>("the tensor runs past the end of its allocation; check its shape");
-  }
-  return {allocation.handle, offset, bytes, backend.device()};
+  return {allocation.handle, offset_in(allocation, view.data, bytes), bytes, backend.device()};
 }
 
 RawHandle parse_handle(std::string_view bytes) {
@@ -121,12 +108,14 @@ Tensor open(const Handle& handle, const TensorSpec& spec, std::optional<Device> 
                           to_string(spec.dtype), format_dims(spec.shape), bytes, handle.offset,
                           available);
   }
-  return tensor_in(opened, handle.offset, spec);
+  const auto owner = std::make_shared<RawTensor>(opened, spec);
+  return detail::TensorOwner::make_tensor(owner, opened->mapping.range().data() + handle.offset,
+                                          owner->shape, owner->strides, spec.dtype,
+                                          opened->usage.gpus[0]->device());
 }
 
-Tensor open_whole(const RawHandle& raw, std::optional<Device> device) {
-  const std::shared_ptr<OpenHandle> opened = find_or_open(raw, device);
-  return tensor_in(opened, 0, {{std::ssize(opened->mapping.range())}, DType::uint8});
+std::uint64_t allocation_bytes(const RawHandle& raw) {
+  return find_or_open(raw, std::nullopt)->mapping.range().size();
 }
 
 std::string triton_record(const Handle& handle) {

@@ -4,7 +4,6 @@
 
 namespace tensorshm::ipc {
 
-/// The whole allocation behind a handle, as bytes.
-Tensor open_whole(const RawHandle& raw, std::optional<Device> device);
+std::uint64_t allocation_bytes(const RawHandle& raw);
 
 }  // namespace tensorshm::ipc

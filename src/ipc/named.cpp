@@ -58,8 +58,7 @@ void write_named(std::string_view shm_name, const TensorView& view) {
   if (handle.offset != 0) {
     fail<InvalidArgument>(
         "cannot write {}: the tensor starts {} bytes into its allocation, and a named handle has "
-        "no "
-        "offset; give it an allocation of its own, or publish it with copy=False",
+        "no offset; give it an allocation of its own, or publish it with copy=False",
         quote(shm_name), handle.offset);
   }
   in_context([&] { return "cannot write " + quote(path); },

@@ -78,10 +78,10 @@ std::shared_ptr<Mapping> Mapping::create(Backend& backend, Region& region,
     return attempt();
   } catch (const OutOfMemory&) {
     // What this process has just dropped may be all that is missing.
-    finish_releases(os::Deadline(std::chrono::seconds(5)));
+    finish_releases();
     if (!backend.exports_memory()) {
       release_unheld_publications();
-      finish_releases(os::Deadline(std::chrono::seconds(5)));
+      finish_releases();
     }
     return attempt();
   }

@@ -22,7 +22,8 @@ class Mapping {
   static std::shared_ptr<Mapping> create(Backend& backend, Region& region,
                                          std::vector<os::Fd>& segments);
 
-  /// The process's one mapping of the region with this access, made if there is none.
+  /// The process's one mapping of the region with this access, made if there is none. A
+  /// copy-on-write one is always new.
   static std::shared_ptr<Mapping> open(Backend& backend, const Region& region,
                                        std::span<const os::Fd> segments, Access access);
 
@@ -42,6 +43,9 @@ class Mapping {
 
   Backend& backend() const { return backend_; }
   Backend::Range range() const { return range_; }
+  bool has_gpu_memory() const { return backend_.device().is_gpu() && !range_.empty(); }
+  /// A forked child can go on reading it, and so goes on holding it.
+  bool has_host_memory() const { return !backend_.device().is_gpu() && !range_.empty(); }
   /// False in a forked child, for GPU memory and for drafts.
   bool present() const { return !absent_in_children_ || !stamp_.inherited(); }
 

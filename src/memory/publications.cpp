@@ -38,8 +38,8 @@ class Publications {
     // may have been parked by an exiting interpreter, so the wait has a limit.
     const std::unique_lock one_at_a_time(
         sweeping_, std::chrono::system_clock::now() + std::chrono::seconds(1));
-    std::list<Publication>
-        over;  // Destroyed after the list is unlocked: an owner may run any code.
+    // Destroyed after the list is unlocked: an owner may run any code.
+    std::list<Publication> over;
     const std::lock_guard lock(mutex_);
     for (auto at = live_.begin(); at != live_.end();) {
       const auto current = at++;

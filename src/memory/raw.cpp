@@ -139,6 +139,15 @@ RawAllocation export_raw(Backend& backend, const void* address) {
   return allocation;
 }
 
+std::uint64_t offset_in(const RawAllocation& allocation, const void* data, std::uint64_t bytes) {
+  const auto offset =
+      static_cast<std::uint64_t>(static_cast<const std::byte*>(data) - allocation.range.data());
+  if (bytes > allocation.range.size() - offset) {
+    fail<InvalidArgument>("the tensor runs past the end of its allocation; check its shape");
+  }
+  return offset;
+}
+
 Backend* exporter_of(const RawHandle& handle) {
   const auto own = known_allocations().exported(handle);
   return own ? own->exporter : nullptr;

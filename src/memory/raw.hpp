@@ -37,6 +37,9 @@ class RawMapping {
 /// The allocation that holds `address`, and its handle. Throws Unsupported, naming the allocator.
 RawAllocation export_raw(Backend& backend, const void* address);
 
+/// Throws InvalidArgument if the bytes run past its end.
+std::uint64_t offset_in(const RawAllocation& allocation, const void* data, std::uint64_t bytes);
+
 /// The device on which this process exported the handle, if it did.
 Backend* exporter_of(const RawHandle& handle);
 

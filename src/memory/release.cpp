@@ -1,10 +1,10 @@
 #include "memory/release.hpp"
 
 #include <condition_variable>
-#include <cstdlib>
 #include <mutex>
 #include <set>
 
+#include "os/exit.hpp"
 #include "os/process.hpp"
 
 namespace tensorshm {
@@ -21,7 +21,7 @@ struct Release {
 class Releaser {
  public:
   void submit(Release release) {
-    watch_for_exit();
+    os::run_at_exit<stop_at_exit>(!release.gpus.empty() || !release.marks.empty());
     const std::lock_guard lock(mutex_);
     queue_.push_back(std::move(release));
     ++submitted_;
@@ -58,10 +58,7 @@ class Releaser {
   }
 
  private:
-  // This is first called once a GPU is in use, so the handler runs before the driver's own.
-  void watch_for_exit() {
-    if (!watching_.exchange(true)) std::atexit([] { os::process_wide<Releaser>().stop(); });
-  }
+  static void stop_at_exit() { os::process_wide<Releaser>().stop(); }
 
   // The kernel frees everything at exit, but the driver must not be torn down under this thread.
   void stop() {
@@ -137,7 +134,6 @@ class Releaser {
   bool started_ = false;
   bool busy_ = false;
   std::shared_mutex draining_;
-  std::atomic<bool> watching_{false};
   std::atomic<bool> exiting_{false};
   std::atomic<std::uint64_t> submitted_{0};
   std::atomic<std::uint64_t> finished_{0};

@@ -54,7 +54,8 @@ void drain_now(Backend& gpu);
 /// From then on, the driver may be gone.
 bool process_is_exiting();
 
-/// Waits for the releases that were asked for so far. False on the deadline.
-bool finish_releases(const os::Deadline& deadline);
+/// Waits for the releases that were asked for so far. False on the deadline, since one may wait
+/// for a kernel that never ends.
+bool finish_releases(const os::Deadline& deadline = os::Deadline(std::chrono::seconds(5)));
 
 }  // namespace tensorshm

@@ -102,6 +102,10 @@ bool has_hung_up(const Fd& fd) noexcept {
 
 Fd open_spare() { return Fd(::open("/dev/null", O_RDONLY | O_CLOEXEC)); }
 
+void check_descriptors_left(std::string_view action) {
+  checked_fd(::open("/dev/null", O_RDONLY | O_CLOEXEC), action);
+}
+
 std::string first_line_of(const Fd& errors) {
   std::string words(errors.size_bytes(), '\0');
   errors.read_at(0, std::as_writable_bytes(std::span(words)));

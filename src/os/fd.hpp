@@ -60,11 +60,14 @@ bool has_hung_up(const Fd& fd) noexcept;
 /// A descriptor to give up when they have run out. Empty if they have already.
 Fd open_spare();
 
+/// Throws, as `action` would, if they have run out.
+void check_descriptors_left(std::string_view action);
+
 /// The first line of a memfd that a child process had as its stderr, safe to print.
 std::string first_line_of(const Fd& errors);
 
-/// A pipe that carries no data. Whoever polls `watched` sees a hang-up once `held` is closed or its
-/// process dies, in any PID namespace.
+/// A pipe that carries only pokes. Whoever polls `watched` sees a hang-up once `held` is closed or
+/// its process dies, in any PID namespace.
 struct Lifeline {
   Lifeline();
   /// Wakes the watcher, and never blocks.

@@ -18,10 +18,7 @@ struct Header {
 
 template <class Body>
 std::string encode(Header header, const Body& body) {
-  Encoder out;
-  out.put(header);
-  out.put(body);
-  return out.take();
+  return Encoder::of(header, body);
 }
 
 inline std::string malformed() { return "a message is malformed"; }

@@ -90,7 +90,8 @@ enum class NameKind : std::uint8_t { absent, entry, channel, group };
 struct Current {
   std::uint64_t version = 0;
   Id id{};
-  std::uint64_t latest = 0;  ///< The highest version that the name has had.
+  /// The highest version that the name has had, by which one absence differs from the next.
+  std::uint64_t latest = 0;
   NameKind kind = NameKind::absent;
   std::uint64_t moves = 0;  ///< How often this version has been moved. Each move gives it a new id.
   /// Only in the reply to a Get: it grows by one with each, from a number that each server picks.

@@ -57,9 +57,9 @@ Ring::Probe Ring::probe(std::uint64_t sequence) const {
                    .next = std::max(sequence + 1, listed_end - std::min(listed_end, order_size()))};
   if (listed_end != sequence + 1 || index >= depth_) return over;
   // The sender writes the sequence before the claim, so a later use's claim never passes for this.
-  const SlotClaim claim = SlotClaim::of(slots_[index].claim.load());
-  if (claim.holder != SlotClaim::open || slots_[index].sequence.load() != sequence) return over;
-  return {slots_[index].whole.load() == claim.stamp ? whole : pending, index, claim.stamp};
+  const auto [holder, stamp] = claim(index);
+  if (holder != SlotClaim::open || slots_[index].sequence.load() != sequence) return over;
+  return {slots_[index].whole.load() == stamp ? whole : pending, index, stamp};
 }
 
 Ring::Probe Ring::seek(std::uint64_t& sequence) const {
@@ -71,9 +71,9 @@ Ring::Probe Ring::seek(std::uint64_t& sequence) const {
 }
 
 bool Ring::holds(Ticket receiver, std::uint32_t slot) const {
-  const SlotClaim claim = SlotClaim::of(slots_[slot].claim.load());
-  return (claim.holder == receiver || taken(receiver, slot).load() == claim.stamp) &&
-         released(receiver, slot).load() != claim.stamp;
+  const auto [holder, stamp] = claim(slot);
+  return (holder == receiver || taken(receiver, slot).load() == stamp) &&
+         released(receiver, slot).load() != stamp;
 }
 
 }  // namespace tensorshm::protocol

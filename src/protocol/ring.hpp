@@ -114,6 +114,12 @@ class Ring {
   std::uint32_t depth() const { return depth_; }
   Header& header() const { return *reinterpret_cast<Header*>(base_); }
   Slot& slot(std::uint32_t index) const { return slots_[index]; }
+  SlotClaim claim(std::uint32_t index) const { return SlotClaim::of(slots_[index].claim.load()); }
+  /// Marks a message as gone. False if somebody has taken it, or done this, first.
+  bool take_back(std::uint32_t index, Stamp stamp) const {
+    return slots_[index].claim.replace(SlotClaim{SlotClaim::open, stamp}.word(),
+                                       SlotClaim{SlotClaim::gone, stamp}.word());
+  }
   RowHeader& row(Ticket receiver) const { return *reinterpret_cast<RowHeader*>(row_at(receiver)); }
   Flag& taken(Ticket receiver, std::uint32_t slot) const {
     return reinterpret_cast<Flag*>(row_at(receiver) + sizeof(RowHeader))[slot];

@@ -17,7 +17,7 @@ struct Side {
   std::string_view key() const { return manifest.key(position); }
   DimSpan shape() const { return manifest.shape(position); }
   DimSpan strides() const { return manifest.strides(position); }
-  bool is_empty() const { return std::ranges::count(shape(), 0) != 0; }
+  bool is_empty() const { return tensorshm::is_empty(shape()); }
 
   /// The first key, in sorted order, that has this memory.
   std::string_view first_holder() const {

@@ -10,7 +10,7 @@
 
 namespace tensorshm {
 
-/// The memory of a version that is not yet published. put, create and load each fill one.
+/// The memory of a version that is not yet published. put, create, load and move each fill one.
 class Unpublished {
  public:
   /// Checks the name and the options, lays out `slots` and allocates them, with undefined content.

@@ -74,7 +74,7 @@ class detail::FollowerState final : public StreamUser, public Contents {
     for (const Region& region : table_.summary.regions) {
       Backend& backend = backend_for(region);
       windows_.mappings.push_back(Mapping::reserve(backend, region));
-      if (backend.device().is_gpu() && region.bytes != 0) windows_.usage.gpus.push_back(&backend);
+      if (windows_.mappings.back()->has_gpu_memory()) windows_.usage.gpus.push_back(&backend);
     }
   }
 
@@ -164,8 +164,7 @@ class detail::FollowerState final : public StreamUser, public Contents {
 
   void replace(Fetched fetched, const Manifest& table) {
     auto next = std::make_shared<Followed>(std::move(fetched), table);
-    // A forked child can go on reading host memory, and so goes on holding it.
-    if (windows_.usage.gpus.size() != windows_.mappings.size()) {
+    if (std::ranges::any_of(windows_.mappings, &Mapping::has_host_memory)) {
       next->lease_for_children.emplace(next->fetched.lease());
     }
     if (windows_.version) drain();

@@ -48,6 +48,11 @@ ListedVersion describe(const protocol::Listed& listed, const os::Fd& manifest) {
 std::vector<ListedVersion> list_versions(const Store& store, std::string_view prefix) {
   std::vector<ListedVersion> versions;
   for_each_listed(store, prefix, [&](const protocol::Listed& listed, const os::Fd& manifest) {
+    // A name that was replaced between two pages is current in both.
+    for (auto at = versions.end(); listed.current && at != versions.begin();) {
+      if ((--at)->info.name != listed.name) break;
+      if (at->current) at = versions.erase(at);
+    }
     versions.push_back(describe(listed, manifest));
     return true;
   });
@@ -57,32 +62,33 @@ std::vector<ListedVersion> list_versions(const Store& store, std::string_view pr
 std::vector<EntryInfo> Store::list(std::string_view prefix) const {
   std::vector<EntryInfo> entries;
   for (ListedVersion& listed : list_versions(*this, prefix)) {
-    if (!listed.current) continue;
-    // A name that was replaced between two pages is current in both.
-    if (!entries.empty() && entries.back().name == listed.info.name) entries.pop_back();
-    entries.push_back(std::move(listed.info));
+    if (listed.current) entries.push_back(std::move(listed.info));
   }
   return entries;
 }
 
+std::string describe_holders(const std::vector<Holder>& holders) {
+  std::string text;
+  for (const auto& [pid, command] : holders)
+    text += fmt::format("{}{} ({})", text.empty() ? "" : ", ", pid, command);
+  return text;
+}
+
 void wait_for_holders(const Store& store, std::string_view name, std::uint64_t version,
                       Seconds timeout) {
-  std::string holders;
+  std::vector<Holder> holders;
   const auto released = [&] {
     holders.clear();
     for_each_listed(store, name, [&](const protocol::Listed& listed, const os::Fd& /*manifest*/) {
       if (listed.name != name || listed.version > version) return false;
-      for (const auto& holder : listed.holders) {
-        holders +=
-            fmt::format("{}{} ({})", holders.empty() ? "" : ", ", holder.pid, holder.command);
-      }
+      for (const auto& holder : listed.holders) holders.push_back({holder.pid, holder.command});
       return true;
     });
     return holders.empty();
   };
   if (os::poll_until(os::Deadline(timeout), released)) return;
   fail<Timeout>("{} is removed, but after {} s its memory is still held by process {}", quote(name),
-                timeout.count(), holders);
+                timeout.count(), describe_holders(holders));
 }
 
 Id daemon_id(const Store& store) {

@@ -17,6 +17,9 @@ struct ListedVersion {
 /// Sorted by name and version.
 std::vector<ListedVersion> list_versions(const Store& store, std::string_view prefix);
 
+/// "1234 (python serve.py), 1235 (...)".
+std::string describe_holders(const std::vector<Holder>& holders);
+
 /// Waits until nobody holds `version` of `name` or an earlier one. Throws Timeout, naming them.
 void wait_for_holders(const Store& store, std::string_view name, std::uint64_t version,
                       Seconds timeout);

@@ -12,13 +12,6 @@
 namespace tensorshm {
 namespace {
 
-std::string describe_holders(const EntryInfo& info) {
-  std::vector<std::string> holders;
-  for (const Holder& holder : info.holders)
-    holders.push_back(fmt::format("{} ({})", holder.pid, holder.command));
-  return fmt::format("{}", fmt::join(holders, ", "));
-}
-
 /// The largest entries on a device, and who holds them.
 std::string describe_occupants(const Store& store, Device device) {
   constexpr std::size_t most_shown = 8;
@@ -31,20 +24,21 @@ std::string describe_occupants(const Store& store, Device device) {
   std::vector<std::string> parts;
   for (const auto& [info, current, regions] :
        std::span(there).first(std::min(there.size(), most_shown))) {
-    parts.push_back(fmt::format("{}{} ({}), held by {}", current ? "" : "an old copy of ",
-                                quote(info.name), format_bytes(info.nbytes),
-                                info.holders.empty() ? "its name alone" : describe_holders(info)));
+    parts.push_back(
+        fmt::format("{}{} ({}), held by {}", current ? "" : "an old copy of ", quote(info.name),
+                    format_bytes(info.nbytes),
+                    info.holders.empty() ? "its name alone" : describe_holders(info.holders)));
   }
   return fmt::format("The largest entries on {} are {}", to_string(device), fmt::join(parts, "; "));
 }
 
 // They would go on writing to the copy that no longer has the name.
 void refuse_if_held(const Store& store, std::string_view name) {
-  finish_releases(os::Deadline(std::chrono::seconds(5)));
+  finish_releases();
   for (const EntryInfo& info : store.list(name)) {
     if (info.name != name || info.holders.empty()) continue;
     fail<Conflict>("it is writable, and is held by process {}; have them close it or sleep",
-                   describe_holders(info));
+                   describe_holders(info.holders));
   }
 }
 
@@ -57,7 +51,7 @@ Unpublished read_from_host(const Store& store, std::string_view name, const Fetc
   for (std::size_t i = 0; i < manifest.size(); ++i) {
     slots.push_back({manifest.key(i), manifest.row(i).dtype, manifest.shape(i), manifest.strides(i),
                      placement});
-    if (std::ranges::count(manifest.shape(i), 0) != 0) continue;
+    if (is_empty(manifest.shape(i))) continue;
     const auto [first, is_new] = first_at.try_emplace(manifest.row(i).offset, i);
     if (!is_new) slots.back().tied_to = first->second;
   }
@@ -119,7 +113,7 @@ bool try_to_move(const Store& store, std::string_view name, Backend& target) {
   // So that the GPU's memory is free when this returns. Nobody needs to wait for the host's.
   const bool leaves_gpu = std::ranges::any_of(
       summary.regions, [](const Region& it) { return it.kind != DeviceKind::cpu; });
-  if (leaves_gpu) finish_releases(os::Deadline(std::chrono::seconds(5)));
+  if (leaves_gpu) finish_releases();
   try {
     copy.publish_and_unmap(
         {.moved_from = id, .if_opens = if_opens, .waits_for_freeing = leaves_gpu});

@@ -24,8 +24,7 @@ MemoryOrigin OriginFinder::find(const TensorView& view) {
   fail<Unsupported>(
       "its memory comes from the host's ordinary allocator (malloc, as in NumPy and PyTorch), an "
       "uncommitted draft, a follower, a message or a parent process; allocate it with "
-      "tensorshm.Pool, or let it be "
-      "copied");
+      "tensorshm.Pool, or let it be copied");
 }
 
 const OriginFinder::Span* OriginFinder::find_span(Candidate& candidate, const std::byte* begin,
@@ -101,10 +100,8 @@ bool OriginFinder::is_named(Candidate& candidate) {
 MemoryOrigin OriginFinder::find_raw(const TensorView& view, std::uint64_t bytes) {
   Backend& backend = backend_for(view.device);
   const RawAllocation allocation = export_raw(backend, view.data);
-  const auto offset = static_cast<std::uint64_t>(static_cast<const std::byte*>(view.data) -
-                                                 allocation.range.data());
+  const std::uint64_t offset = offset_in(allocation, view.data, bytes);
   const std::uint64_t size = allocation.range.size();
-  if (bytes > size - offset) fail<InvalidArgument>("it runs past the end of its allocation");
   const auto [known, is_new] = raw_ids_.try_emplace(allocation.handle);
   if (is_new) known->second = os::random_id();
   return {{known->second, backend.device().kind, backend.uuid(), size, size, allocation.handle},

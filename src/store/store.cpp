@@ -58,10 +58,11 @@ Entry Store::get(std::string_view name, const GetOptions& options) const {
 Entry Store::get_or_create(std::string_view name,
                            const std::function<void(const PutOptions&)>& make,
                            const GetOrCreateOptions& options) const {
+  constexpr int most_makes = 16;
   const os::Deadline deadline(options.timeout);
   check_metadata(options.metadata);
   std::optional<os::Lifeline> claim;  // Held until the new version is open, so nobody replaces it.
-  for (;;) {
+  for (int makes = 0;;) {
     std::uint64_t seen_version = 0;
     if (std::optional<Fetched> fetched = fetch(*client_, name, options.timeout)) {
       const std::string difference = disagreement(fetched->metadata(), options.metadata);
@@ -69,6 +70,13 @@ Entry Store::get_or_create(std::string_view name,
       if (!options.replace) {
         fail<Conflict>("{} is not what was asked for: {}; pass replace=True to make it anew",
                        quote(name), difference);
+      }
+      // A plain put may come in between, but hardly each time.
+      if (makes >= most_makes) {
+        fail<Conflict>(
+            "{} was made anew {} times, and {}; `make` must publish with the options "
+            "that it is given, and nobody else may",
+            quote(name), makes, difference);
       }
       seen_version = fetched->version();
     }
@@ -89,6 +97,7 @@ Entry Store::get_or_create(std::string_view name,
     if (current_of(*client_, name) == before) {
       fail<NotFound>("`make` returned, but {} is as it was; it must publish it", quote(name));
     }
+    ++makes;
   }
 }
 
@@ -99,7 +108,7 @@ bool Store::contains(std::string_view name) const {
 
 void Store::remove(std::string_view name, const RemoveOptions& options) const {
   check_name(name);
-  const os::Deadline checked(options.wait);
+  os::Deadline::check(options.wait);
   const protocol::Remove request{Identity::current().next_request(), std::string(name),
                                  options.if_version};
   const std::uint64_t removed = client_->call(request).body.version;

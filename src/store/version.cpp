@@ -23,17 +23,14 @@ std::shared_ptr<MappedVersion> MappedVersion::make(std::string_view name, Manife
 }
 
 void MappedVersion::add(std::shared_ptr<Mapping> mapping) {
-  if (mapping->backend().device().is_gpu() && !mapping->range().empty()) {
-    usage.gpus.push_back(&mapping->backend());
-  }
+  if (mapping->has_gpu_memory()) usage.gpus.push_back(&mapping->backend());
   mappings.push_back(std::move(mapping));
 }
 
 void MappedVersion::hold(const std::shared_ptr<MappedVersion>& version,
                          std::span<const os::Fd> leases) {
   for (const os::Fd& lease : leases) version->leases.emplace_back(lease);
-  // A forked child can go on reading host memory, and so goes on holding it.
-  if (version->usage.gpus.size() == version->mappings.size()) {
+  if (std::ranges::none_of(version->mappings, &Mapping::has_host_memory)) {
     for (os::MappedFile& lease : version->leases) lease.keep_from_children();
   }
   HeldVersions& held = os::process_wide<HeldVersions>();

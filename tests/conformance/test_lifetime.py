@@ -175,7 +175,9 @@ def test_a_forked_child_reads_the_host_reconnects_and_leaves_its_parent_intact(s
 @pytest.mark.alone
 def test_a_lingering_child_neither_pins_memory_nor_hides_a_death(store, rig, spawn, used_bytes):
     def parent(store, rig, size):
-        store.put("a", bytes(size), device=rig.device, transient=True)
+        # An empty region of host memory is no reason for the child to hold the rest.
+        tensors = {"x": rig.tensor(np.zeros(size, np.uint8)), "none": b""}
+        store.put("a", tensors, transient=True)
         kept = [store.create("draft", {"x": (size, "uint8")}, device=rig.device)]
         if rig.is_gpu:
             kept.append(store.get("a"))

@@ -44,11 +44,11 @@ TEST(DTypes, TheTableIsInEnumOrderAndEveryColumnLeadsBack) {
     const DTypeInfo& row = all_dtypes()[i];
     EXPECT_EQ(static_cast<std::size_t>(row.dtype), i);
     EXPECT_EQ(parse_dtype(row.name), row.dtype);
-    EXPECT_EQ(from_code(row.code), row.dtype);
+    EXPECT_EQ(detail::from_code(row.code), row.dtype);
     EXPECT_EQ(row.code.bits * row.code.lanes, 8 * row.bytes);
   }
   EXPECT_THROW(parse_dtype("float"), InvalidArgument);
-  EXPECT_THROW(from_code({2, 32, 4}), Unsupported);
+  EXPECT_THROW(detail::from_code({2, 32, 4}), Unsupported);
 }
 
 TEST(Devices, ParseWhatTheyPrint) {

@@ -117,6 +117,12 @@ TEST_P(DeviceTest, RacingThreadsMakeAnEntryOnce) {
   EXPECT_EQ(served, 7);
 }
 
+TEST_F(StoreTest, AMakerThatIgnoresItsOptionsIsNotRunForEver) {
+  const auto make = [&](const PutOptions& /*ignored*/) { store.put({}, "a", {}); };
+  EXPECT_THROW(store.get_or_create("a", make, {.metadata = {{"k", "v"}}, .replace = true}),
+               Conflict);
+}
+
 TEST_P(DeviceTest, DLPackCarriesATensorBothWays) {
   const Bytes bytes = pattern(64);
   store.put({}, "a", {{"v", view_of(bytes)}}, {.device = device()});

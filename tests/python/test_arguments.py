@@ -25,6 +25,9 @@ def test_any_text_is_a_name(store, name):
         (lambda s: s.put("a\nb", b""), r"a\\x0ab.*control"),
         (lambda s: s.put("\ud800", b""), "UTF-8"),
         (lambda s: s.get(None), "must be a str"),
+        (lambda s: s.put(b"", "a"), "the name comes first"),
+        (lambda s: s.put("a", iter([("k", b"")])), r"dict\(\)"),
+        (lambda s: s.sender("a", capacity=1e9), "as an int"),
         (lambda s: s.put("a", {1: b""}), "key must be a str"),
         (lambda s: s.put("a", {"k" * 70_000: b""}), "limit is 65535"),
         (lambda s: s.put("a", dict.fromkeys(range(1_000_001))), "limit of 1000000"),
@@ -54,6 +57,27 @@ def test_a_bad_argument_is_named(store, call, cause):
     with pytest.raises(tensorshm.InvalidArgument, match=cause):
         call(store)
     assert store.list() == []
+
+
+def test_a_beginners_slips_each_say_what_to_do(store, tmp_path, monkeypatch):
+    store.put("a", b"1")
+    entry, tx = store.get("a"), store.sender("c")
+    with pytest.raises(tensorshm.NotFound, match=r"among these 1: 'data'$"):
+        entry["image"]
+    with pytest.raises(AttributeError, match=r"no 'sum'.*framework="):
+        entry.tensor.sum()
+    with tx, pytest.raises(tensorshm.Conflict, match=r"with receiver\(\)"):
+        store.get("c")
+    monkeypatch.chdir(tmp_path)
+    for path in "model.safetensors", "path/to/model":
+        with pytest.raises(tensorshm.NotFound, match=f"^there is no '{tmp_path / path}'$"):
+            store.load("b", path)
+    with store.create("b", {"k": (1, "uint8")}, device="cpu") as draft:
+        with pytest.raises(TypeError, match="in place"):
+            draft["k"] = b"1"
+        with pytest.raises(tensorshm.InvalidArgument, match="stream"):
+            draft.commit(stream="main")
+    assert "b" in store
 
 
 def test_metadata_at_its_limit_is_kept_and_listed(store):

@@ -45,6 +45,19 @@ def test_a_write_to_a_broadcast_reaches_no_other_receiver_and_no_other_message(s
             assert (other.recv(30).tensor == value).all()
 
 
+def test_specs_that_change_their_order_are_reserved_in_the_new_one(store):
+    tx, specs = store.sender("c", device="cpu"), {"a": (1, "int8"), "b": (1, "int8")}
+    assert list(tx.reserve(specs)) == ["a", "b"]
+    specs["a"] = specs.pop("a")
+    assert list(tx.reserve(specs)) == ["b", "a"]
+
+
+def test_a_commit_that_needs_space_in_new_memory_keeps_its_time_out(store):
+    tx = store.sender("c", depth=1)
+    with pytest.raises(tensorshm.Timeout), tx.reserve({}, timeout=0.01):
+        tx.send(b"decides the device, and so replaces the ring", timeout=30)
+
+
 def test_a_large_host_message_is_copied_whole(store):
     array = np.arange(10 << 20, dtype="uint32").reshape(1024, -1)
     store.sender("c").send({"small": array[0, :3], "large": array, "flipped": array[::-1]})

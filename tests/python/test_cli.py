@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from support.checkpoints import write_bytes
 from support.system import PROGRAM, cli, daemon_pid, is_running
+from support.terminal import display_width
 
 FLOAT8_KINDS = ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
 
@@ -91,6 +92,24 @@ def test_users_text_stays_text(store):
         assert "\\x1b[2J" in result.stdout + result.stderr
         assert not set("\x1b\x9b\u202e") & set(result.stdout + result.stderr)
     assert as_json(store.directory, "ls")[0]["metadata"] == {text: text}
+
+
+def test_columns_line_up_after_wide_characters(store):
+    for name in "模型模型模型", "abc":
+        store.put(name, b"1")
+    lines = cli(store.directory, "ls").stdout.splitlines()[1:]
+    assert [display_width(line.partition("1")[0]) for line in lines] == [14, 14]
+
+
+def test_a_wrong_command_or_directory_is_pointed_out(directory):
+    assert "no command 'lod'" in cli(directory, "lod", "x", status=2).stderr
+    ours, theirs = pty.openpty()
+    listing = subprocess.run(
+        [PROGRAM, "ls", "--dir", directory], stdout=theirs, stderr=subprocess.PIPE
+    )
+    os.close(ours)
+    os.close(theirs)
+    assert listing.returncode == 0 and b"no daemon" in listing.stderr
 
 
 def test_stop_needs_force_while_there_are_entries(store):

@@ -76,6 +76,9 @@ def test_a_result_is_never_written_to_a_hidden_copy_or_to_immutable_memory(alone
     for tensor in frozen, np.float32(1), jnp.ones(2), memoryview(bytes(8)).cast("f"):
         with pytest.raises(tensorshm.InvalidArgument, match="read-only"):
             alone.all_reduce(tensor)
+    for other in 3.0, {"a": np.ones(2)}:
+        with pytest.raises(tensorshm.InvalidArgument, match="one tensor"):
+            alone.all_reduce(other)
     with pytest.raises(tensorshm.Unsupported, match="byte order"):
         alone.all_reduce(np.ones(2, ">f4"))
     with pytest.raises(tensorshm.InvalidArgument, match="aligned"):

@@ -43,10 +43,11 @@ def test_a_module_on_a_follower_has_each_version_that_is_mapped(store, framework
         assert live.refresh() and torch.equal(engine(images), trained(images))
 
 
-def test_a_refresh_discards_what_was_written_by_accident(store):
+@pytest.mark.parametrize("framework", [None, "torch"])
+def test_a_refresh_discards_what_was_written_by_accident(store, framework):
     store.put("a", torch.ones(4))
-    live = store.follow("a", framework="torch")
-    (tensor := live.tensor).zero_()
+    live = store.follow("a", framework=framework)
+    (tensor := torch.from_dlpack(live.tensor)).zero_()
     store.put("a", torch.full((4,), 2.0))
     assert live.refresh() and tensor.tolist() == [2] * 4
 
@@ -63,6 +64,14 @@ def test_a_module_gets_every_tensor_in_place_through_any_capacity(
     sending.result()
     assert are_equal(engine.state_dict(), trained.state_dict())
     assert addresses == [tensor.data_ptr() for tensor in engine.state_dict().values()]
+
+
+def test_a_module_that_was_built_in_inference_mode_receives(store):
+    with torch.inference_mode():
+        engine = make_model(2)
+    send_weights(store.sender("w"), trained := make_model(1).state_dict())
+    receive_weights(store.receiver("w"), engine, timeout=30)
+    assert are_equal(engine.state_dict(), trained)
 
 
 def test_a_loader_gets_whole_tensors_that_it_may_keep_from_a_lazy_iterator(store, background):
@@ -153,6 +162,7 @@ def test_an_update_that_fails_is_reported_and_the_next_one_arrives(store, backgr
             torch.nn.ParameterList([torch.nn.Parameter(torch.zeros(1000).int(), False)]),
             "is torch.int32",
         ),
+        (lambda pairs: (pair for pair in pairs), "incomplete.*not later"),
         (next, None),
     ],
 )
@@ -198,6 +208,7 @@ def test_a_receiver_that_joins_in_the_middle_gets_the_next_update(store, backgro
         ({"a": [1]}, {}, "'a': a list is not"),
         ({"a": torch.zeros(1, device="meta")}, {}, "'a': it is on the meta device"),
         ({}, {"dtype": torch.int8}, "floating-point"),
+        ({}, {"dtype": 5}, "floating-point"),
         ({}, {"metadata": {"k": "x" * (64 << 10)}}, "64 KiB"),
     ],
 )
@@ -222,6 +233,8 @@ def test_what_would_load_nothing_or_crash_is_refused(store):
     with pytest.raises(tensorshm.InvalidArgument, match="not later"):
         receive_weights(store.receiver("w"), lazy_loader)
     put_module(store, "a", model := make_model(0))
+    with pytest.raises(tensorshm.InvalidArgument, match="for a state dict"):
+        put_module(store, "a", model.state_dict())
     (live := store.follow("a")).sleep()
     with pytest.raises(tensorshm.InvalidArgument, match="asleep"):
         attach_module(store, live, model, private="*")

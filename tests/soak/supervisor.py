@@ -49,7 +49,9 @@ class Soak:
 
     def run(self, seconds):
         """Returns what is in use before and after."""
-        self._server = self._whole_daemon()[0]
+        # The first server has a descriptor that its successors lack, which would hide a leak.
+        os.kill(first := self._whole_daemon()[0], signal.SIGKILL)
+        self._server = self._whole_daemon(without=first)[0]
         self._work_calmly()
         before = self._settle()
         self._work_roughly(seconds / 2, hits_the_daemon=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import _core, _pool
-from .._arguments import device_name, torch_device_name
+from .._arguments import torch_device_name
 from .._errors import Unsupported
 
 _lock = threading.Lock()
@@ -43,12 +43,12 @@ def _drop_cache(device: str) -> None:
 
 
 @contextlib.contextmanager
-def shared_allocations(device: Any = None) -> Iterator[None]:
-    """Makes this thread's new tensors on a GPU shareable, so that `put(copy=False)` takes them.
+def shared_allocations() -> Iterator[None]:
+    """Makes this thread's new tensors on the current GPU shareable, for `put(copy=False)`.
 
     PyTorch keeps the memory of those that are freed; `tensorshm.default_pool().trim()` returns it.
     """
-    name, _ = _core.resolve_device(device_name(device))
+    name, _ = _core.resolve_device(None)
     if name == "cpu" or not torch.cuda.is_available():
         raise Unsupported(
             "PyTorch's host allocator cannot be replaced; allocate with "

@@ -45,6 +45,11 @@ class Slot:
 
 
 def slots_of(module: torch.nn.Module) -> list[Slot]:
+    if not isinstance(module, torch.nn.Module):
+        raise InvalidArgument(
+            f"this takes a torch.nn.Module, not {type(module).__name__}; for a state dict, use "
+            "store.put and store.get"
+        )
     slots: dict[int, Slot] = {}
     for prefix, owner in module.named_modules(remove_duplicate=False):
         for attribute, tensor in (*owner._parameters.items(), *owner._buffers.items()):

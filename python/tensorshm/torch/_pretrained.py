@@ -16,7 +16,6 @@ from .._arguments import (
     device_name,
     dtype_name,
     encode_path,
-    put_options,
     torch_device_name,
 )
 from .._errors import Conflict, InvalidArgument, NotFound, Unsupported
@@ -116,7 +115,7 @@ def _convert(
 ) -> dict[str, torch.Tensor]:
     # transformers gets the tensors, since from a folder it might choose other files.
     scratch = f"converting/{uuid.uuid4().hex}"
-    store._native.load(scratch, location, put_options("cpu", None, transient=True))
+    store.load(scratch, location, device="cpu", transient=True)
     state = dict(store.get(scratch, framework="torch").items())
     store.remove(scratch)
     converted = type(model).from_pretrained(

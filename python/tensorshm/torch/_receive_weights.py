@@ -4,7 +4,7 @@ import collections
 import contextlib
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ._buckets import KEY, Label, Piece, decode
 from ._modules import module_tensors
 
 _Runs = Iterator[tuple[Piece, torch.Tensor]]
+_NOT_LATER = "`into` must load the weights when it is called, and not later"
 
 
 class _Update:
@@ -116,16 +117,17 @@ def _copy_into(module: torch.nn.Module, runs: _Runs) -> None:
             raise InvalidArgument(
                 f"{piece.name!r} is sent as {run.dtype}, and is {target.dtype} in the module"
             )
-        if len(run) == target.numel():
-            target.copy_(run.view(piece.shape))
-        elif target.is_contiguous():
-            target.view(-1)[piece.start : piece.stop].copy_(run)
-        else:
-            if piece.start == 0:
-                staged = torch.empty(piece.shape, dtype=target.dtype, device=target.device)
-            staged.view(-1)[piece.start : piece.stop].copy_(run)
-            if piece.stop == target.numel():
-                target.copy_(staged)
+        with torch.inference_mode():  # The module may have been built in it.
+            if len(run) == target.numel():
+                target.copy_(run.view(piece.shape))
+            elif target.is_contiguous():
+                target.view(-1)[piece.start : piece.stop].copy_(run)
+            else:
+                if piece.start == 0:
+                    staged = torch.empty(piece.shape, dtype=target.dtype, device=target.device)
+                staged.view(-1)[piece.start : piece.stop].copy_(run)
+                if piece.stop == target.numel():
+                    target.copy_(staged)
 
 
 def receive_weights(
@@ -145,7 +147,7 @@ def receive_weights(
             "`into` must be a module, or a function that takes (name, tensor) pairs"
         )
     if inspect.isgeneratorfunction(into) or inspect.iscoroutinefunction(into):
-        raise InvalidArgument("`into` must load the weights when it is called, and not later")
+        raise InvalidArgument(_NOT_LATER)
     update = _Update(rx, timeout)
     runs = update.runs()
     try:
@@ -155,8 +157,8 @@ def receive_weights(
                     _copy_into(into, runs)
                 except InvalidArgument as error:
                     raise update.incomplete(error) from None
-            else:
-                into(_whole_tensors(runs))
+            elif isinstance(into(_whole_tensors(runs)), (Generator, AsyncGenerator, Coroutine)):
+                raise update.incomplete(InvalidArgument(_NOT_LATER))
     except Exception:
         if update.failure is None:
             # The sender must not wait for ever for a receiver that has stopped reading.

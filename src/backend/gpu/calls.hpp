@@ -124,14 +124,6 @@ class Calls {
   virtual Status synchronize() = 0;
 };
 
-/// Both vendors give these handles to the default stream, beside zero, and to each thread's own.
-inline constexpr std::uintptr_t legacy_stream = 1;
-inline constexpr std::uintptr_t per_thread_stream = 2;
-
-inline std::uintptr_t number_of_stream(StreamRef stream) {
-  return reinterpret_cast<std::uintptr_t>(stream.handle);
-}
-
 [[noreturn]] void throw_forked(const char* vendor);
 
 }  // namespace tensorshm::gpu

@@ -1,7 +1,5 @@
 // Finds out what a GPU can do, once, and where it must by trying.
 
-#include <fcntl.h>
-
 #include "backend/event.hpp"
 #include "backend/gpu/device.hpp"
 #include "os/log.hpp"
@@ -71,7 +69,7 @@ bool GpuDevice::try_exporting() {
     return false;
   }
   // Running out of descriptors looks like a refusal.
-  os::checked_fd(::open("/dev/null", O_RDONLY | O_CLOEXEC), action);
+  os::check_descriptors_left(action);
   if (!is_offered(calls_.export_fd(made, fd), action)) return false;
   const os::Fd segment(fd);
   if (!is_offered(calls_.import_fd(fd, imported), action)) return false;

@@ -114,7 +114,7 @@ bool GpuDevice::can_reach(Backend& peer) {
 // The driver has no error for running out of descriptors, and blames something else.
 void GpuDevice::check_with_descriptors(Status status, std::string_view action) const {
   if (status == 0) return;
-  os::checked_fd(::open("/dev/null", O_RDONLY | O_CLOEXEC), action);
+  os::check_descriptors_left(action);
   calls_.raise(status, action);
 }
 

@@ -14,7 +14,7 @@ using gpu::Status;
 
 // Only later versions know the default stream's second handle.
 hipStream_t native(StreamRef stream) {
-  const bool is_legacy = gpu::number_of_stream(stream) == gpu::legacy_stream;
+  const bool is_legacy = number_of_stream(stream) == legacy_stream;
   return is_legacy ? nullptr : static_cast<hipStream_t>(stream.handle);
 }
 hipEvent_t native(EventRef event) { return static_cast<hipEvent_t>(event.handle); }
@@ -217,9 +217,9 @@ class HipCalls final : public gpu::Calls {
   Status stream_id(StreamRef stream, std::uint64_t& out) override {
     static std::atomic<std::uint64_t> threads{0};
     thread_local const std::uint64_t of_this_thread = std::uint64_t{1} << 62 | ++threads;
-    out = std::max(gpu::number_of_stream(stream), gpu::legacy_stream);
-    if (out == gpu::legacy_stream) out = std::uint64_t{1} << 61 | current_device();
-    if (out == gpu::per_thread_stream) out = of_this_thread;
+    out = std::max(number_of_stream(stream), legacy_stream);
+    if (out == legacy_stream) out = std::uint64_t{1} << 61 | current_device();
+    if (out == per_thread_stream) out = of_this_thread;
     return 0;
   }
   Status create_event(EventRef& out) override {

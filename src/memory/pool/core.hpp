@@ -129,8 +129,8 @@ class PoolCore : public std::enable_shared_from_this<PoolCore> {
   std::map<std::uint64_t, Queue> queues_;  // By stream id: handles are used again, ids are not.
   std::vector<Pending> pending_;
   FreeList unordered_;  // Freed with work on several streams, and no marks.
-  int slow_steps_ =
-      0;  // Threads that have let go of the lock, and will come back with free blocks.
+  // Threads that have let go of the lock, and will come back with free blocks.
+  int slow_steps_ = 0;
   std::condition_variable slow_step_done_;
   std::uint64_t growing_bytes_ = 0;
   PoolStats stats_;

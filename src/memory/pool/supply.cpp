@@ -102,7 +102,7 @@ Block* PoolCore::squeeze(Lock& lock, Queue& queue, std::uint64_t bytes, BlockUse
   if (Block* block = queue.free.any_fit(bytes)) return block;
   if (user != BlockUser::framework) {
     unlocked(lock, [] {
-      finish_releases(os::Deadline(std::chrono::seconds(5)));  // Of this process's own leases.
+      finish_releases();  // Of this process's own leases.
       release_unheld_publications();
     });
   }
@@ -175,8 +175,7 @@ void PoolCore::grow(Lock& lock, std::uint64_t bytes, bool small) {
   if (!fits_limit(bytes)) {
     fail<OutOfMemory>(
         "cannot reserve {} more: the pool has max_bytes={}, and of its {}, {} are in use or held "
-        "by "
-        "readers; free some blocks, or raise the limit",
+        "by readers; free some blocks, or raise the limit",
         format_bytes(bytes), *options_.max_bytes, format_bytes(stats_.reserved_bytes),
         format_bytes(stats_.allocated_bytes));
   }
