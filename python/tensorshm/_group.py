@@ -121,7 +121,7 @@ class Group:
         self, call: Callable[..., None], stream: Any, tensors: list[Any], writes: bool, *more: int
     ) -> None:
         """With `writes`, the last tensor is written to."""
-        if any(isinstance(it, (Mapping, int, float)) for it in tensors):
+        if any(isinstance(it, Mapping) or type(it) in (int, float) for it in tensors):
             raise InvalidArgument("a collective takes one tensor, not a number or a mapping")
         keep = must_keep(tensors, stream)
         if keep and stream is None and self._gpu >= 0:

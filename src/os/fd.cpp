@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
 #include "core/text.hpp"
 #include "os/system_error.hpp"
@@ -102,8 +103,9 @@ bool has_hung_up(const Fd& fd) noexcept {
 
 Fd open_spare() { return Fd(::open("/dev/null", O_RDONLY | O_CLOEXEC)); }
 
-void check_descriptors_left(std::string_view action) {
-  checked_fd(::open("/dev/null", O_RDONLY | O_CLOEXEC), action);
+void check_descriptors_left(std::string_view action, std::size_t count) {
+  std::vector<Fd> taken(count);
+  for (Fd& fd : taken) fd = checked_fd(::open("/dev/null", O_RDONLY | O_CLOEXEC), action);
 }
 
 std::string first_line_of(const Fd& errors) {

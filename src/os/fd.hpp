@@ -60,8 +60,8 @@ bool has_hung_up(const Fd& fd) noexcept;
 /// A descriptor to give up when they have run out. Empty if they have already.
 Fd open_spare();
 
-/// Throws, as `action` would, if they have run out.
-void check_descriptors_left(std::string_view action);
+/// Throws, as `action` would, if fewer than `count` are left.
+void check_descriptors_left(std::string_view action, std::size_t count = 1);
 
 /// The first line of a memfd that a child process had as its stderr, safe to print.
 std::string first_line_of(const Fd& errors);

@@ -145,7 +145,9 @@ def send_weights(
     It takes one tensor at a time from `named_tensors`, and converts floating-point ones to `dtype`.
     `timeout` is for each wait for space.
     """
-    wanted = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    wanted = None
+    with contextlib.suppress(TypeError):  # The check below has the message.
+        wanted = getattr(torch, dtype_name(dtype), None)
     if dtype is not None and not (isinstance(wanted, torch.dtype) and wanted.is_floating_point):
         raise InvalidArgument(f"dtype must be a floating-point type, not {dtype!r}")
     if KEY in (metadata := metadata_dict(metadata)):

@@ -64,12 +64,11 @@ bool GpuDevice::try_exporting() {
       if (handle != nullptr) calls_.release(handle);
     }
   });
-  if (!is_offered(calls_.granularity(index_, bytes), action) || bytes == 0 ||
-      !is_offered(calls_.create(index_, bytes, made), action)) {
-    return false;
-  }
-  // Running out of descriptors looks like a refusal.
-  os::check_descriptors_left(action);
+  os::check_descriptors_left(action, 8);  // Running out of them would look like a refusal.
+  if (!is_offered(calls_.granularity(index_, bytes), action) || bytes == 0) return false;
+  const Status created = calls_.create(index_, bytes, made);
+  if (calls_.classify(created) == Fault::out_of_memory) fail_unless_free(bytes, true);
+  if (!is_offered(created, action)) return false;
   if (!is_offered(calls_.export_fd(made, fd), action)) return false;
   const os::Fd segment(fd);
   if (!is_offered(calls_.import_fd(fd, imported), action)) return false;
