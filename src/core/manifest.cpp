@@ -25,7 +25,7 @@ ManifestSummary take_summary(Decoder& in) {
   auto summary = in.take<ManifestSummary>();
   for (const Region& region : summary.regions) {
     if (region.kind > DeviceKind::hip || region.segment_bytes == 0 ||
-        region.bytes > max_memory_bytes) {
+        region.bytes > max_memory_bytes || (region.raw && region.bytes == 0)) {
       fail<FormatError>("it describes an impossible region");
     }
   }

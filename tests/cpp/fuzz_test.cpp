@@ -79,6 +79,17 @@ TEST(Manifests, AMisalignedTensorOrAnImpossibleShapeIsRefused) {
   EXPECT_THROW(decode({16, most}, 0), FormatError);
 }
 
+TEST(Manifests, ARawHandleToNoBytesIsRefused) {
+  const auto decode = [](std::uint64_t bytes) {
+    Manifest manifest;
+    manifest.summary.regions.push_back(
+        {.bytes = bytes, .segment_bytes = 4096, .raw = RawHandle{}, .has_token = true});
+    return Manifest::decode_summary(manifest.encode());
+  };
+  EXPECT_EQ(decode(1).regions.at(0).segment_count(), 1);
+  EXPECT_THROW(decode(0), FormatError);
+}
+
 TEST(Checkpoints, AShardNameThatNoFileCanHaveIsAFormatError) {
   const std::string index = R"({"weight_map": {"x": ")" + std::string(300, 's') + R"("}})";
   EXPECT_THROW(fuzz::index_target().parse(index), FormatError);
