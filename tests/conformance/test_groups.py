@@ -1,6 +1,5 @@
 """Meeting, and what collectives compute."""
 
-import concurrent.futures
 import hashlib
 import json
 import weakref
@@ -10,18 +9,9 @@ import pytest
 
 import tensorshm
 from support import groups
-from support.groups import run_ranks, step_all
+from support.groups import in_threads, run_ranks, step_all
 from support.peers import eventually
 from support.system import cli
-
-
-def in_threads(store, rig, size, work, name="g"):
-    def run(rank):
-        with store.group(name, rank=rank, size=size, device=rig.device) as group:
-            return work(group)
-
-    with concurrent.futures.ThreadPoolExecutor(size) as threads:
-        return list(threads.map(run, range(size)))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -110,14 +100,19 @@ def test_any_dtype_and_odd_sizes_are_gathered_and_broadcast(store, rig):
     in_threads(store, rig, 5, work)
 
 
-def test_a_group_of_the_largest_size_works_and_a_larger_is_refused(store, rig):
-    def work(group):
-        tensor = groups.upload(store, rig, np.array([1 << group.rank], np.uint64).view(np.int64))
-        group.all_reduce(tensor)
-        group.check()
-        return rig.read(tensor).item()
+def test_a_group_of_the_largest_size_works_and_a_larger_is_refused(store, rig, spawn):
+    # In a process of its own: later tests' releases would queue behind its 4,096 mappings.
+    def all_ranks(store, rig):
+        def work(group):
+            bit = np.array([1 << group.rank], np.uint64).view(np.int64)
+            tensor = groups.upload(store, rig, bit)
+            group.all_reduce(tensor)
+            group.check()
+            return rig.read(tensor).item()
 
-    assert in_threads(store, rig, 64, work) == [-1] * 64
+        yield groups.in_threads(store, rig, 64, work)
+
+    assert spawn(all_ranks).step() == [-1] * 64
     for rank, size, words in [(0, 65, "1 to 64"), (2, 2, "0 to 1"), (-1, 2, "-1"), (0, 0, "size")]:
         with pytest.raises(tensorshm.InvalidArgument, match=words):
             store.group("g", rank=rank, size=size, device=rig.device)

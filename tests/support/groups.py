@@ -1,5 +1,7 @@
 """What the tests of groups share."""
 
+import concurrent.futures
+
 import numpy as np
 
 REDUCIBLE = ["float16", "bfloat16", "float32", "float64", "int32", "int64"]
@@ -8,6 +10,15 @@ REDUCIBLE = ["float16", "bfloat16", "float32", "float64", "int32", "int64"]
 def run_ranks(spawn, size, function, *arguments, **options):
     """Starts `function(store, rig, rank, size, *arguments)` for each rank, the last first."""
     return [spawn(function, rank, size, *arguments, **options) for rank in range(size)[::-1]][::-1]
+
+
+def in_threads(store, rig, size, work, name="g"):
+    def run(rank):
+        with store.group(name, rank=rank, size=size, device=rig.device) as group:
+            return work(group)
+
+    with concurrent.futures.ThreadPoolExecutor(size) as threads:
+        return list(threads.map(run, range(size)))
 
 
 def step_all(ranks):
