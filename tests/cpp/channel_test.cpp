@@ -108,8 +108,7 @@ TEST_P(DeviceTest, ManyMessagesBetweenLateStreamsArriveWholeAndInOrder) {
   });
   EXPECT_EQ(end.received, count);
   if (device().is_gpu()) {
-    // The real driver may take a page of its own once, when streams first fall far behind. The
-    // stand-in counts only ours.
+    // The real driver takes a page of its own once, early on. The stand-in counts only ours.
     const std::size_t drivers_own_bytes = real_gpu ? 2 << 20 : 0;
     EXPECT_GE(free_bytes[free_bytes.size() - 2] + drivers_own_bytes, free_bytes[0])
         << "free bytes:" << changes;
