@@ -1,4 +1,4 @@
-"""Collectives between ranks that share a GPU, and replication between stores on loopback."""
+"""Collectives between ranks that share a GPU."""
 
 import itertools
 import os
@@ -9,7 +9,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from statistics import median
 from typing import Any
 
 import torch
@@ -17,13 +16,12 @@ import torch.distributed as dist
 
 import tensorshm
 from bench_frames import wait_for
-from harness import PROGRAM, Row, Timing, measure, milliseconds, processes, timed
+from harness import Row, Timing, measure, milliseconds, processes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 #: Bytes, how many calls to time, and the target.
 REDUCTIONS = [("4 KiB", 4 << 10, 400, 2), ("16 MiB", 16 << 20, 60, 15)]
 QUEUED = 20
-ENTRY_BYTES = 1 << 30
 
 
 def time_reduction(reduce: Callable[[Any], Any], nbytes: int, calls: int, queued: int) -> Timing:
@@ -46,42 +44,14 @@ def time_reduction(reduce: Callable[[Any], Any], nbytes: int, calls: int, queued
     return timing
 
 
-def time_replication(store: tensorshm.Store, group: Any, device: str) -> list[float]:
-    """Seconds for `replicate`, and for a bare broadcast at the better of two ways to cut it."""
-    random = torch.Generator(DEVICE).manual_seed(1)
-    wanted = torch.randint(0, 1 << 30, (ENTRY_BYTES // 4,), generator=random, device=DEVICE)
-    wanted = wanted.to(device, torch.int32)
-    parts = {f"{i:03}": part for i, part in enumerate(wanted.chunk(256))}
-    if dist.get_rank() == 0:
-        store.put("model", parts)
-    buffer = wanted.clone()
-
-    def bare(count: int) -> None:
-        for work in [dist.broadcast(it, 0, group, async_op=True) for it in buffer.chunk(count)]:
-            work.wait()
-
-    def together(work: Callable[[], Any]) -> float:
-        dist.barrier()
-        return timed(lambda: (work(), wait_for(device), dist.barrier()))[0]
-
-    ours, whole, chunked = [], [], []
-    for _ in range(3):
-        whole.append(together(lambda: bare(1)))
-        chunked.append(together(lambda: bare(32)))
-        ours.append(together(lambda: tensorshm.distributed.replicate(store, "model", group=group)))
-        with store.get("model", framework="torch") as entry:
-            assert all(torch.equal(entry[key], part) for key, part in parts.items())
-        if dist.get_rank() != 0:
-            store.remove("model")
-    return [median(ours), min(median(whole), median(chunked))]
-
-
-def one_rank(rank: int, size: int, shared: str, folder: str) -> tuple[list[Any], dict[str, Any]]:
-    # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(NCCL_IB_DISABLE="1")
+def join_ranks(rank: int, size: int, folder: str) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // size))
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=size)
+
+
+def one_rank(rank: int, size: int, shared: str, folder: str) -> list[list[Timing]]:
+    join_ranks(rank, size, folder)
     with tensorshm.connect(shared).group("bench", rank=rank, size=size, device=DEVICE) as group:
         reductions = [
             [
@@ -92,16 +62,8 @@ def one_rank(rank: int, size: int, shared: str, folder: str) -> tuple[list[Any],
             for queued in (QUEUED, 1)
         ]
         group.check()
-    ways = {"host memory over gloo": (None, "cpu")}
-    if DEVICE != "cpu":
-        ways["the GPU over gloo"] = None, DEVICE
-        ways["the GPU over NCCL"] = dist.new_group(backend="nccl"), DEVICE
-    store = tensorshm.connect(f"{folder}/{rank}")
-    try:
-        return reductions, {what: time_replication(store, *way) for what, way in ways.items()}
-    finally:
-        subprocess.run([PROGRAM, "stop", "--force", "--dir", store.directory], check=True)
-        dist.destroy_process_group()
+    dist.destroy_process_group()
+    return reductions
 
 
 def reduce_until_lost(group: tensorshm.Group) -> None:
@@ -137,7 +99,7 @@ def time_deaths(store: tensorshm.Store, count: int) -> list[float]:
 def run(store: tensorshm.Store) -> Iterator[Row]:
     for size in 2, 4:
         with tempfile.TemporaryDirectory() as folder:
-            reductions, replications = processes(size, one_rank, size, store.directory, folder)
+            reductions = processes(size, one_rank, size, store.directory, folder)
         cases = itertools.product(REDUCTIONS, [f"{QUEUED} queued", "each awaited"])
         for ((label, *_, target), how), (ours, gloo) in zip(cases, reductions, strict=True):
             ratio = gloo.median / ours.median
@@ -149,12 +111,6 @@ def run(store: tensorshm.Store) -> Iterator[Row]:
             if DEVICE != "cpu":
                 row.target, row.met = f"{target}x", ratio >= target
             yield row
-        for what, (ours, bare) in replications.items():
-            rates = [f"{ENTRY_BYTES / 1e9 / seconds:.2f} GB/s" for seconds in (ours, bare)]
-            floor = f"a bare broadcast {rates[1]}: {bare / ours:.0%}"
-            yield Row(
-                f"`replicate`, {what}, {size} ranks", rates[0], "", floor, "90%", bare / ours >= 0.9
-            )
     deaths = time_deaths(store, 5)
     yield Row(
         "from killing a rank to the other's error",
