@@ -74,9 +74,10 @@ test-hip: build-tests
 			$(PYTEST) -n $$((2 * $(JOBS))) tests/conformance --backend hip; \
 	done
 
+# One unit for each target takes the least processor time, since headers are read once.
 build-address build-thread: build-%: $(BUILD_TOOLS)
 	$(CMAKE) -B build/$* -DTENSORSHM_TESTS=ON -DTENSORSHM_SANITIZE=$(subst address,$(ASAN),$*) \
-		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1
+		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
 	cmake --build build/$* -j $(JOBS) --target cpp_tests
 
 # Older sanitizer runtimes crash under the address randomisation of newer kernels.

@@ -25,8 +25,9 @@ def venv(tmp_path_factory):
     """A new environment with a wheel that was built from the repository's URL."""
     folder = tmp_path_factory.mktemp("outside")
     source = f"git+file://{ROOT}" if (ROOT / ".git").exists() else ROOT
-    quick = "--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
-    run(sys.executable, "-m", "pip", "wheel", quick, source, cwd=folder)
+    quick = ["CMAKE_CXX_FLAGS_RELEASE=-O0", "CMAKE_UNITY_BUILD_BATCH_SIZE=0"]
+    settings = [f"--config-settings=cmake.define.{it}" for it in quick]
+    run(sys.executable, "-m", "pip", "wheel", *settings, source, cwd=folder)
     run(sys.executable, "-m", "venv", "venv", cwd=folder)
     run(folder / "venv/bin/pip", "install", "--no-index", *folder.glob("*.whl"), cwd=folder)
     return folder / "venv"
