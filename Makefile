@@ -31,8 +31,8 @@ CXX_FILES = $(shell find include src python integrations tests examples benchmar
 	-name '*.cpp' -o -name '*.hpp' -o -name '*.cu')
 
 .PHONY: build dev-tools build-tests build-address build-thread demo test test-cpp test-python \
-	test-hip test-sanitizers test-install test-gpu test-gpu-hip test-amd bench soak gpu fuzz lint \
-	lint-quick lint-tidy format clean
+	test-hip test-sanitizers test-address test-thread test-install test-gpu test-gpu-hip test-amd \
+	bench soak gpu fuzz lint lint-quick lint-tidy format clean
 .NOTPARALLEL:
 
 build: $(BUILD_TOOLS)
@@ -57,8 +57,8 @@ test: $(BUILD_TOOLS) $(HIP_HEADERS)
 	mkdir -p build
 	$(call beside,dev-tools,build-thread)
 	$(MAKE) lint-quick
-	$(call beside,test-cpp test-python test-hip,lint-tidy build-address)
-	$(call beside,-o build-address -o build-thread test-sanitizers,test-install)
+	$(call beside,-o build-thread test-cpp test-python test-hip test-thread,build-address lint-tidy)
+	$(call beside,-o build-address test-address,test-install)
 
 test-cpp: build-tests
 	ctest --test-dir $(BUILD) --output-on-failure
@@ -80,12 +80,11 @@ build-address build-thread: build-%: $(BUILD_TOOLS)
 		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
 	cmake --build build/$* -j $(JOBS) --target cpp_tests
 
+test-sanitizers: test-address test-thread
+
 # Older sanitizer runtimes crash under the address randomisation of newer kernels.
-test-sanitizers: build-address build-thread
-	set -e; for folder in build/address build/thread; do \
-		$$(setarch -R true 2>/dev/null && echo setarch -R) \
-			ctest --test-dir $$folder --output-on-failure; \
-	done
+test-address test-thread: test-%: build-%
+	$$(setarch -R true 2>/dev/null && echo setarch -R) ctest --test-dir build/$* --output-on-failure
 
 test-install: build-tests
 	$(PYTEST) tests/install
