@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from statistics import median
@@ -15,7 +14,7 @@ import torch.distributed as dist
 import tensorshm
 from bench_frames import wait_for
 from bench_groups import DEVICE, join_ranks
-from harness import PROGRAM, Row, processes, timed
+from harness import Row, new_store, processes, timed
 from tensorshm.distributed._link import Link
 from tensorshm.distributed._replicate import _Part
 
@@ -105,11 +104,10 @@ def one_rank(rank: int, size: int, folder: str) -> dict[str, Result]:
     if DEVICE != "cpu":
         ways["the GPU over gloo"] = None, DEVICE
         ways["the GPU over NCCL"] = dist.new_group(backend="nccl"), DEVICE
-    store = tensorshm.connect(f"{folder}/{rank}")
     try:
-        return {what: time_replication(store, *way) for what, way in ways.items()}
+        with new_store() as store:
+            return {what: time_replication(store, *way) for what, way in ways.items()}
     finally:
-        subprocess.run([PROGRAM, "stop", "--force", "--dir", store.directory], check=True)
         dist.destroy_process_group()
 
 
