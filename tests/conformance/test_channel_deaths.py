@@ -24,9 +24,10 @@ def holder(store, rig, count, scribbles=False):
 @pytest.mark.needs("virtual_memory")
 def test_a_killed_senders_whole_messages_arrive_and_then_its_loss_is_told_once(store, rig, spawn):
     def sender(store, rig):
-        tx = store.sender("c", device=rig.device)
+        tx = store.sender("c", device=rig.device, capacity=1000)
         channels.post(tx, rig, 1)
         channels.post(tx, rig, 2)
+        channels.await_usage(tx, "2 waiting for a receiver to connect", size=1000)
         half_written = tx.reserve({"x": (64, "uint8")})
         rig.fill(half_written["x"], 3)
         if rig.is_gpu:

@@ -214,8 +214,7 @@ def test_a_lossy_receiver_takes_nothing_from_a_lossless_one_that_it_does_not_use
     with store.sender("c", device=rig.device, mode=mode, depth=4) as tx:
         for value in range(4):
             post(tx, rig, value)
-        with pytest.raises(tensorshm.Timeout, match="not yet received"):
-            post(tx, rig, 4, timeout=0.05)
+        channels.await_usage(tx, "4 not yet received")
     assert values(rig, lossy) == [3]
     assert values(rig, lossless) == [0, 1, 2, 3][: 3 if mode == "queue" else 4]
 
@@ -283,8 +282,7 @@ def test_a_message_that_can_never_fit_is_refused_at_once(store, rig):
         with pytest.raises(tensorshm.InvalidArgument, match="the limit is 64 KiB"):
             tx.send({}, metadata={"k": "x" * (64 << 10)})
         assert tx.send(rig.tensor(np.zeros(1000, "uint8")), metadata={"": "x" * (64 << 10)}) == 0
-        with pytest.raises(tensorshm.Timeout, match="waiting for a receiver to connect"):
-            tx.send(b"x", timeout=0.2)
+        channels.await_usage(tx, "1 waiting for a receiver to connect")
 
 
 def test_names_are_shared_with_entries_and_modes_must_agree(store, rig):

@@ -2,6 +2,9 @@
 
 import json
 
+import tensorshm
+
+from .peers import eventually
 from .system import cli
 
 
@@ -9,6 +12,24 @@ def post(sender, rig, value, size=64, stream=None, timeout=30):
     """Sends `size` bytes of `value`, written in place."""
     with sender.reserve({"x": (size, "uint8")}, timeout=timeout, stream=stream) as out:
         rig.fill(out["x"], value, stream or 0, wait=stream is None)
+
+
+def await_usage(sender, wanted, size=1):
+    """Until the time-out of a message that does not fit says `wanted` of those that are in its way.
+
+    They turn whole some time after they are sent, and without stream writes even after the stream.
+    """
+    said = []
+
+    def says_it():
+        try:
+            sender.reserve({"x": (size, "uint8")}, timeout=0.01)
+        except tensorshm.Timeout as error:
+            said.append(str(error))
+            return wanted in said[-1]
+        raise AssertionError("the sender has space")
+
+    assert eventually(says_it), said[-1]
 
 
 def value_of(rig, message):
