@@ -1,6 +1,8 @@
 #include "channel/member.hpp"
 
+#include <algorithm>
 #include <array>
+#include <utility>
 
 #include "core/text.hpp"
 #include "os/lease.hpp"
@@ -70,11 +72,13 @@ bool Member::look_for_deaths() {
   const os::Clock::time_point now = os::Clock::now();
   if (!lease_ || now - last_look_ < std::chrono::milliseconds(500)) return false;
   last_look_ = now;
-  hub().for_each_occupant([this](const protocol::Occupant& who) {
+  const std::vector<protocol::Ticket> seen_before = std::exchange(seen_dead_, {});
+  hub().for_each_occupant([&](const protocol::Occupant& who) {
     const bool has_lease = who.is_present() && who.presence != Presence::joining;
-    if (has_lease && who.ticket != ticket() && !os::is_leased(lease_, who.ticket)) {
-      hub().set_presence(who.ticket, Presence::dead);
-    }
+    if (!has_lease || who.ticket == ticket() || os::is_leased(lease_, who.ticket)) return;
+    // The daemon gets to mark it first, since only that can count what a dead receiver held.
+    if (std::ranges::count(seen_before, who.ticket) == 0) return seen_dead_.push_back(who.ticket);
+    hub().set_presence(who.ticket, Presence::dead);
   });
   return true;
 }

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "client/client.hpp"
 #include "os/memfd.hpp"
@@ -36,8 +37,8 @@ class Member {
   void note_gpu_use();
   /// Has the daemon see what the channel no longer needs.
   void poke();
-  /// Marks members that have died. The daemon does that at once; this is for when it is gone.
-  /// False, and it does nothing, if it has looked in the last half second.
+  /// Marks members that were dead at its last look too. The daemon marks them at once; this is for
+  /// when it is gone. False, and it does nothing, if it has looked in the last half second.
   bool look_for_deaths();
   /// Calls to the daemon throw Closed from now on.
   void end_calls() { client_.close(); }
@@ -57,6 +58,7 @@ class Member {
   std::optional<os::Lifeline> lifeline_;
   os::Fd lease_;
   os::Clock::time_point last_look_ = os::Clock::now();
+  std::vector<protocol::Ticket> seen_dead_;
 };
 
 }  // namespace tensorshm::channel

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -84,6 +85,25 @@ def test_what_a_killed_receiver_held_is_freed_and_counted_as_lost(store, rig, sp
     assert channels.listed(store)["lost"] == 2
 
 
+def test_a_loss_is_counted_although_the_sender_sees_the_death_before_the_daemon(store, rig, spawn):
+    peer = spawn(holder, 1)
+    peer.step()
+    with store.sender("c", device=rig.device, depth=1) as tx:
+        post(tx, rig, 1)
+        peer.step()
+        server = daemon_pid(store.directory)
+        os.kill(server, signal.SIGSTOP)
+        try:
+            peer.kill()
+            time.sleep(0.5)  # From then on, a sender that has to wait looks for deaths itself.
+            with pytest.raises(tensorshm.Timeout):
+                post(tx, rig, 2, timeout=0)
+        finally:
+            os.kill(server, signal.SIGCONT)
+        post(tx, rig, 2)
+        assert channels.listed(store)["lost"] == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.alone
 def test_gpu_memory_that_a_dead_receiver_could_write_to_is_not_used_again(
@@ -150,6 +170,26 @@ def test_a_running_channel_outlives_the_daemon_and_still_notices_deaths(store, r
             assert value_of(rig, rx.recv(30)) == value - 1
             post(tx, rig, value)
     assert values(rig, rx) == [4]
+
+
+@pytest.mark.parametrize("timeout", [30, 0])
+def test_a_receiver_is_told_of_its_senders_death_with_no_daemon(store, rig, spawn, timeout):
+    def sender(store, rig):
+        tx = store.sender("c", device=rig.device)
+        channels.post(tx, rig, 1)
+        yield
+
+    def is_told():
+        with pytest.raises((tensorshm.PeerLost, tensorshm.Timeout)) as raised:
+            rx.recv(timeout)
+        return raised.type is tensorshm.PeerLost
+
+    rx, peer = store.receiver("c"), spawn(sender)
+    peer.step()
+    assert value_of(rig, rx.recv(30)) == 1
+    cli(store.directory, "stop", "--force")
+    peer.kill()
+    assert eventually(is_told)
 
 
 def test_a_forked_child_neither_uses_nor_ends_nor_prolongs_its_parents_ends(store, rig, spawn):
