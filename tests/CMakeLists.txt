@@ -40,8 +40,8 @@ target_compile_definitions(uses_plain_exporter INTERFACE
 
 # Beside the program, where the library looks for it.
 file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp fuzz/samples.cpp fuzz/*_targets.cpp)
-if(TENSORSHM_SANITIZE STREQUAL "thread")  # These have one thread.
-  list(FILTER sources EXCLUDE REGEX "(fuzz_test|golden_test|samples|_targets)\\.cpp$")
+if(TENSORSHM_SANITIZE STREQUAL "thread")  # These test no concurrency.
+  list(FILTER sources EXCLUDE REGEX "(fuzz_test|golden|golden_test|samples|_targets)\\.cpp$")
 endif()
 add_executable(cpp_tests ${sources})
 target_link_libraries(cpp_tests PRIVATE

@@ -1,14 +1,10 @@
-// The bytes that processes of different releases share, against the records in tests/golden. A
-// released record never changes: another format needs another version number, and so another file.
-// With TENSORSHM_WRITE_GOLDEN=1 these tests write the files.
+// The bytes that processes of different releases share.
+
+#include "golden.hpp"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 #include <unistd.h>
-
-#include <cstdlib>
-#include <fstream>
-#include <map>
 
 #include "core/codec.hpp"
 #include "core/dtype.hpp"
@@ -20,43 +16,6 @@
 
 namespace tensorshm::test {
 namespace {
-
-/// In a file, each is a line: a name, a space, and the bytes in hexadecimal.
-using GoldenRecords = std::map<std::string, std::string>;
-
-std::string to_hex(std::string_view bytes) {
-  std::string text;
-  for (const char byte : bytes) text += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-  return text;
-}
-
-/// Returns the file's records.
-GoldenRecords expect_golden(const char* format, std::uint32_t version, const GoldenRecords& ours) {
-  const std::string path = fmt::format("{}/{}-{}.txt", GOLDEN_FOLDER, format, version);
-  if (std::getenv("TENSORSHM_WRITE_GOLDEN") != nullptr) {
-    std::ofstream out(path);
-    for (const auto& [name, bytes] : ours) out << name << ' ' << to_hex(bytes) << '\n';
-  }
-  GoldenRecords golden;
-  std::ifstream in(path);
-  for (std::string name, hex; in >> name >> hex;) {
-    EXPECT_EQ(ours.contains(name) ? to_hex(ours.at(name)) : "gone", hex) << name << " in " << path;
-    for (std::size_t at = 0; at < hex.size(); at += 2) {
-      golden[name] += static_cast<char>(std::stoi(hex.substr(at, 2), nullptr, 16));
-    }
-  }
-  for (const auto& [name, bytes] : ours) {
-    EXPECT_TRUE(golden.contains(name)) << name << " is not in " << path;
-  }
-  return golden;
-}
-
-template <class... Values>
-std::string encoded(const Values&... values) {
-  Encoder out;
-  (out.put(values), ...);
-  return out.take();
-}
 
 /// Records each cache line that is not all zeros, under its offset.
 void record_lines(GoldenRecords& records, const char* name, std::span<const std::byte> memory) {
@@ -117,13 +76,14 @@ void fill_ring(const protocol::Ring& ring) {
 TEST(Golden, MessagesAreWrittenAndReadAsRecorded) {
   using namespace protocol;
   using E = ErrorCode;
-  GoldenRecords ours{{"enum.ErrorCode",
-                      encoded(E::system, E::not_found, E::conflict, E::timeout, E::invalid_argument,
-                              E::format, E::out_of_memory, E::permission_denied, E::unsupported,
-                              E::closed, E::peer_lost, E::device)},
-                     {"enum.NameKind", encoded(NameKind::absent, NameKind::entry, NameKind::channel,
-                                               NameKind::group)},
-                     {"enum.Verdict", encoded(Verdict::granted, Verdict::changed, Verdict::taken)}};
+  GoldenRecords ours{
+      {"enum.ErrorCode",
+       Encoder::of(E::system, E::not_found, E::conflict, E::timeout, E::invalid_argument, E::format,
+                   E::out_of_memory, E::permission_denied, E::unsupported, E::closed, E::peer_lost,
+                   E::device)},
+      {"enum.NameKind",
+       Encoder::of(NameKind::absent, NameKind::entry, NameKind::channel, NameKind::group)},
+      {"enum.Verdict", Encoder::of(Verdict::granted, Verdict::changed, Verdict::taken)}};
   const std::vector<fuzz::SampleMessage> samples = fuzz::sample_messages();
   for (const fuzz::SampleMessage& sample : samples) ours[sample.name] = sample.packet;
   GoldenRecords golden = expect_golden("protocol", protocol::version, ours);
@@ -136,9 +96,9 @@ TEST(Golden, ManifestsAreLaidOutWrittenAndReadAsRecorded) {
   GoldenRecords ours{
       {"copied", fuzz::sample_copied_manifest().encode()},
       {"shared", fuzz::sample_shared_manifest().encode()},
-      {"enum.DeviceKind", encoded(DeviceKind::cpu, DeviceKind::cuda, DeviceKind::hip)}};
+      {"enum.DeviceKind", Encoder::of(DeviceKind::cpu, DeviceKind::cuda, DeviceKind::hip)}};
   for (const DTypeInfo& type : all_dtypes())
-    ours[fmt::format("dtype.{}", type.name)] = encoded(type.dtype);
+    ours[fmt::format("dtype.{}", type.name)] = Encoder::of(type.dtype);
   GoldenRecords golden = expect_golden("manifest", manifest_format, ours);
   for (const char* name : {"copied", "shared"}) {
     EXPECT_EQ(to_hex(Manifest::decode(golden[name]).encode()), to_hex(ours[name])) << name;
@@ -149,10 +109,11 @@ TEST(Golden, EveryWordOfAChannelLiesWhereItIsRecorded) {
   using namespace protocol;
   if (::getpagesize() != 4096) GTEST_SKIP() << "the records are for pages of 4 KiB";
   using P = Presence;
-  GoldenRecords ours{{"enum.Presence", encoded(P::left, P::joining, P::active, P::closed, P::dead)},
-                     {"enum.Role", encoded(Role::sender, Role::receiver, Role::lossy_receiver)},
-                     {"enum.SlotClaim", encoded(SlotClaim::open, SlotClaim::gone)},
-                     {"hub.size", encoded(sizeof(Hub))}};
+  GoldenRecords ours{
+      {"enum.Presence", Encoder::of(P::left, P::joining, P::active, P::closed, P::dead)},
+      {"enum.Role", Encoder::of(Role::sender, Role::receiver, Role::lossy_receiver)},
+      {"enum.SlotClaim", Encoder::of(SlotClaim::open, SlotClaim::gone)},
+      {"hub.size", Encoder::of(sizeof(Hub))}};
   const os::SharedMemory hub(os::make_memfd("hub", sizeof(Hub)), sizeof(Hub));
   fill_hub(hub.as<Hub>());
   record_lines(ours, "hub", hub.bytes());
@@ -166,7 +127,7 @@ TEST(Golden, EveryWordOfAChannelLiesWhereItIsRecorded) {
     const std::string name = fmt::format("ring{}", depth);
     record_lines(ours, name.c_str(), {memory.bytes().data(), ring.receiver_pages(3).data()});
     ours[name + ".notes_and_size"] =
-        encoded(ring.notes().data() - memory.bytes().data(), size_bytes);
+        Encoder::of(ring.notes().data() - memory.bytes().data(), size_bytes);
   }
   expect_golden("channel", channel_layout, ours);
 }
@@ -175,8 +136,9 @@ TEST(Golden, EveryWordOfAGroupLiesWhereItIsRecorded) {
   using namespace protocol;
   using C = Mishap::Cause;
   GoldenRecords ours{
-      {"enum.Cause", encoded(C::died, C::left, C::gave_up, C::timed_out, C::clashed, C::removed)},
-      {"board.size", encoded(sizeof(Board), Post::call_bits, Post::release_byte)}};
+      {"enum.Cause",
+       Encoder::of(C::died, C::left, C::gave_up, C::timed_out, C::clashed, C::removed)},
+      {"board.size", Encoder::of(sizeof(Board), Post::call_bits, Post::release_byte)}};
   const os::SharedMemory memory(os::make_memfd("board", sizeof(Board)), sizeof(Board));
   auto& board = memory.as<Board>();
   Post& post = board.posts.back();
@@ -192,7 +154,7 @@ TEST(Golden, EveryWordOfAGroupLiesWhereItIsRecorded) {
   board.bell.arm();
   record_lines(ours, "board", memory.bytes());
   board.fail(C::clashed, 5);
-  ours["board.failure"] = encoded(
+  ours["board.failure"] = Encoder::of(
       reinterpret_cast<std::byte*>(&board.failure) - memory.bytes().data(), board.failure.load());
   expect_golden("group", group_layout, ours);
 }

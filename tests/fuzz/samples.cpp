@@ -1,7 +1,6 @@
 #include "fuzz/samples.hpp"
 
 #include <iterator>
-#include <numeric>
 
 #include "core/layout.hpp"
 #include "protocol/channel_messages.hpp"
@@ -10,13 +9,6 @@
 
 namespace tensorshm::fuzz {
 namespace {
-
-template <class Bytes = Id>
-Bytes counting_from(std::uint8_t first) {
-  Bytes bytes{};
-  std::iota(bytes.begin(), bytes.end(), first);
-  return bytes;
-}
 
 template <class Body>
 std::string recode_as(std::string_view packet) {

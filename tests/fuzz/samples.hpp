@@ -1,5 +1,6 @@
 #pragma once
 
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,6 +11,13 @@
 // bytes are in tests/golden. Each field has a value of its own, so that a swap of two shows.
 
 namespace tensorshm::fuzz {
+
+template <class Bytes = Id>
+Bytes counting_from(std::uint8_t first) {
+  Bytes bytes{};
+  std::iota(bytes.begin(), bytes.end(), first);
+  return bytes;
+}
 
 struct SampleMessage {
   std::string name;
