@@ -15,7 +15,9 @@ import tensorshm
 from .peers import eventually
 
 DEPTH = 4
-RECORD = struct.Struct("iiq?")  # Receiver, sender, sequence, whether every byte was right.
+#: Receiver, sender, sequence, and whether every byte was right. Its size divides a page's, since a
+#: kill can cut a write short where it crosses from one page to the next.
+RECORD = struct.Struct("iiq?15x")
 
 
 def _fill_of(sender, sequence):
