@@ -1,7 +1,6 @@
 // What a server leaves to a later release's, which must carry on from it.
 
 #include <gtest/gtest.h>
-#include <sys/socket.h>
 
 #include "daemon/channel.hpp"
 #include "daemon/group.hpp"
@@ -74,10 +73,9 @@ class GoldenLedger : public ::testing::Test {
   }
 
   os::Fd lifeline() {
-    std::array<int, 2> ends{};
-    EXPECT_EQ(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()), 0);
-    held_.push_back(daemon::share(os::Fd(ends[0])));
-    return os::Fd(ends[1]);
+    os::Lifeline line;
+    held_.push_back(daemon::share(std::move(line.held)));
+    return std::move(line.watched);
   }
 
   daemon::VersionKey publish(protocol::Publish request, std::vector<os::Fd> fds) {
