@@ -283,6 +283,8 @@ def test_a_message_that_can_never_fit_is_refused_at_once(store, rig):
             tx.send({}, metadata={"k": "x" * (64 << 10)})
         assert tx.send(rig.tensor(np.zeros(1000, "uint8")), metadata={"": "x" * (64 << 10)}) == 0
         channels.await_usage(tx, "1 waiting for a receiver to connect")
+        with pytest.raises(tensorshm.Timeout, match="waiting for a receiver to connect"):
+            tx.send(b"x", timeout=0.2)
 
 
 def test_names_are_shared_with_entries_and_modes_must_agree(store, rig):
