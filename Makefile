@@ -14,6 +14,8 @@ BUILD := build/release
 SITE := $(CURDIR)/$(BUILD)/site
 export PYTHONPATH := $(SITE)$(if $(PYTHONPATH),:$(PYTHONPATH))
 export PYTHONUNBUFFERED := 1
+# The tests start thousands of interpreters, which would each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 CMAKE := cmake -G Ninja --log-level=WARNING -S . -DCMAKE_UNITY_BUILD=ON \
 	-DCMAKE_UNITY_BUILD_BATCH_SIZE=16 \
@@ -160,5 +162,5 @@ clean:
 	touch $@
 
 .venv/.dev-tools: requirements-dev.txt .venv/.hip-headers
-	$(PYTHON) -m pip install -q -r $<
+	$(PYTHON) -m pip install -q --no-compile -r $<
 	touch $@

@@ -1,6 +1,5 @@
 import gc
 import os
-import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,7 +10,6 @@ from support.peers import Peer, eventually
 from support.rigs import make_everything_transient, make_rig
 from support.system import cli, daemon_pids, segment_bytes
 
-sys.dont_write_bytecode = True
 settings.register_profile(
     "seeded",
     derandomize=True,

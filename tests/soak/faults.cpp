@@ -106,10 +106,11 @@ Finder driver_finder = nullptr;
 
 int find_in_driver(const char* name, void** entry, int version, std::uint64_t flags, void* found) {
   const int status = driver_finder(name, entry, version, flags, found);
+  const auto wrap = [&](std::size_t index, void* replacement) {
+    if (driver_calls[index] == name) driver_entries[index] = std::exchange(*entry, replacement);
+  };
   [&]<std::size_t... index>(std::index_sequence<index...>) {
-    ((driver_calls[index] == name &&
-      (driver_entries[index] = std::exchange(*entry, wrapper<index>()))),
-     ...);
+    (wrap(index, wrapper<index>()), ...);
   }(std::make_index_sequence<driver_calls.size()>());
   return status;
 }

@@ -25,7 +25,7 @@ class Into {
   explicit Into(void*& target) : target_(target) {}
   Into(const Into&) = delete;
   Into& operator=(const Into&) = delete;
-  ~Into() { target_ = std::bit_cast<void*>(value_); }
+  ~Into() { target_ = reinterpret_cast<void*>(value_); }
 
   operator T*() { return &value_; }  // NOLINT(google-explicit-constructor)
 
