@@ -13,6 +13,8 @@ target_link_libraries(tensorshm_internal INTERFACE
 
 add_library(tensorshm_objects OBJECT ${library_sources})
 target_link_libraries(tensorshm_objects PUBLIC tensorshm_internal)
+# A message's path is a hundred short calls, which these let the compiler inline or make directly.
+target_compile_options(tensorshm_objects PRIVATE -fno-semantic-interposition -fno-plt)
 
 set(kernel_headers core/post.hpp backend/portable.hpp backend/strided.hpp backend/numbers.hpp
   backend/signal.hpp backend/transfer.hpp)

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "channel/plan.hpp"
+#include "os/prefetch.hpp"
 #include "os/process.hpp"
 #include "os/system_error.hpp"
 #include "tensorshm/channel.hpp"
@@ -36,8 +37,10 @@ Inlet::Inlet(std::shared_ptr<MappedRing> mapped, std::uint64_t keep_last)
 std::shared_ptr<Delivery> Inlet::take() {
   const std::optional<RingReader::Taken> taken = reader_.take();
   if (!taken) return nullptr;
+  mapped_->prefetch(mapped_->ring().slot(taken->slot).envelope.data_at, os::prefetch_to_read);
   auto delivery = std::make_shared<Delivery>(mapped_, *taken);
   unpack(*delivery);
+  os::prefetch_to_write(&mapped_->ring().released(mapped_->member().ticket(), taken->slot));
   return delivery;
 }
 

@@ -33,6 +33,12 @@ class MappedRing {
   Backend& backend() const { return parts_.data->backend(); }
   bool has_private_writes() const { return parts_.has_private_writes; }
 
+  /// Gives `hint` the address of a message's first bytes, if they are in host memory.
+  void prefetch(std::uint64_t data_at, void (*hint)(const void*)) const {
+    const Backend::Range range = data().range();
+    if (info().region.kind == DeviceKind::cpu && data_at < range.size()) hint(&range[data_at]);
+  }
+
   /// Lets the streams of `gpu` set this member's flags.
   void attach(Backend& gpu) {
     if (last_attached_.load(std::memory_order_acquire) != &gpu) attach_another(gpu);

@@ -24,15 +24,12 @@ Member::Member(const Store& store, protocol::Join request)
   hub().set_presence(ticket(), Presence::active);
 }
 
-void Member::check_own_process() const {
-  if (!inherited()) return;
+void Member::throw_inherited() const {
   fail<Closed>("this end of channel {} is the parent process's; open another in the forked child",
                quote(name_));
 }
 
-void Member::check_not_removed() const {
-  if (hub().removed.load() != 0) fail<Closed>("channel {} was removed", quote(name_));
-}
+void Member::throw_removed() const { fail<Closed>("channel {} was removed", quote(name_)); }
 
 template <class Request>
 Response<Request> Member::call(const Request& request, std::span<const int> fds, Seconds timeout) {

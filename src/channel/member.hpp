@@ -26,8 +26,12 @@ class Member {
   bool inherited() const { return stamp_.inherited(); }
 
   /// These throw Closed.
-  void check_own_process() const;
-  void check_not_removed() const;
+  void check_own_process() const {
+    if (inherited()) throw_inherited();
+  }
+  void check_not_removed() const {
+    if (hub().removed.load() != 0) throw_removed();
+  }
 
   /// These throw PeerLost if the daemon that knew the channel is gone.
   void add_ring(const protocol::RingInfo& info, std::span<const int> fds);
@@ -46,6 +50,8 @@ class Member {
   void leave(protocol::Presence as) noexcept;
 
  private:
+  [[noreturn]] void throw_inherited() const;
+  [[noreturn]] void throw_removed() const;
   template <class Request>
   Response<Request> call(const Request& request, std::span<const int> fds, Seconds timeout);
 

@@ -5,6 +5,7 @@
 #include "core/limits.hpp"
 #include "core/text.hpp"
 #include "os/exit.hpp"
+#include "os/prefetch.hpp"
 
 namespace tensorshm::detail {
 
@@ -116,6 +117,7 @@ Progress SenderCore::try_place(const RingWriter::Needs& needs, bool patient, Gra
       RingWriter& writer = outlet_->writer;
       if (outlet_->device == device_.load(std::memory_order_acquire)) {
         if (const auto place = writer.try_reserve(needs, patient)) {
+          outlet_->mapped->prefetch(place->data_at, os::prefetch_to_write);
           fragmented_since_.reset();
           grant = {outlet_, *place};
           return Progress::done;

@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "core/text.hpp"
+#include "os/prefetch.hpp"
 
 namespace tensorshm::channel {
 
@@ -78,6 +79,7 @@ std::optional<RingWriter::Place> RingWriter::allocate(const Needs& needs) {
   }
   const std::uint32_t slot = free_slots_.back();
   free_slots_.pop_back();
+  os::prefetch_to_write(&ring_.slot(slot));
   used_bytes_ += needs.nbytes;
   // Zero is what a flag that was never set holds.
   const protocol::Stamp stamp = std::max<protocol::Stamp>(uses_[slot].place.stamp + 1, 1);
@@ -100,9 +102,9 @@ std::uint64_t RingWriter::publish(const Place& place, const protocol::Ring::Enve
   const std::uint64_t sequence = next_sequence_++;
   use.sequence = sequence;
   protocol::Ring::Slot& slot = ring_.slot(place.slot);
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
   slot.envelope = envelope;
-  slot.sent_at.store(now.count());
+  const bool is_alone = hub_.senders_joined.load() < 2;
+  slot.sent_at.store(is_alone ? 0 : std::chrono::system_clock::now().time_since_epoch().count());
   slot.nbytes.store(use.needs.nbytes);
   slot.sequence.store(sequence);
   slot.claim.store(SlotClaim{SlotClaim::open, place.stamp}.word());
@@ -187,6 +189,7 @@ bool RingWriter::try_free(std::uint32_t slot) {
   notes_.give_back(use.place.notes_at, use.needs.notes_bytes);
   used_bytes_ -= use.needs.nbytes;
   free_slots_.push_back(slot);
+  os::prefetch_to_write(&ring_.slot(slot));  // It is the next to be used.
   return true;
 }
 

@@ -12,8 +12,10 @@ namespace tensorshm {
 /// Throws the exception type that belongs to `code`.
 [[noreturn]] void throw_error(ErrorCode code, const std::string& message);
 
+/// It is never inlined, so that a check costs its caller little more than the comparison.
 template <class E, class... Args>
-[[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(fmt::format_string<Args...> format,
+                                                 Args&&... args) {
   throw E(fmt::format(format, std::forward<Args>(args)...));
 }
 

@@ -80,7 +80,7 @@ class Ring {
     os::SharedWord<std::uint64_t> claim;
     os::SharedWord<std::uint64_t> sequence;
     os::SharedWord<std::uint64_t> nbytes;
-    /// The time of day, by which a receiver chooses among senders.
+    /// The time of day, by which a receiver chooses among senders. Zero until two have joined.
     os::SharedWord<std::int64_t> sent_at;
     Flag whole;
     Envelope envelope;
