@@ -19,7 +19,7 @@ from tensorshm.distributed._link import Link
 from tensorshm.distributed._replicate import _Part
 
 ENTRY_BYTES = 1 << 30
-ROUNDS = 3
+ROUNDS = 5
 #: The methods that make up each phase. None of them calls another.
 PHASES = {
     "agreeing and waiting for others": [(Link, "_gather"), (Link, "announce")],

@@ -75,3 +75,8 @@ def test_cupy_and_jax_take_part(spawn):
 @pytest.mark.parametrize("transport", ["gloo", "nccl"])
 def test_three_stores_get_identical_bytes_under_torchrun(directories, transport):
     replication.check_torchrun(directories(3), transport, "cuda")
+
+
+@pytest.mark.parametrize("transport", ["gloo", "nccl"])
+def test_a_killed_sender_leaves_the_old_version(directories, spawn, tmp_path, transport):
+    replication.check_killed_sender(directories(2), spawn, tmp_path, transport, "cuda")

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import tensorshm
 from support.groups import error_of
+from tensorshm.distributed import _stream
 
 backend, device, *directories = sys.argv[1:]
 rank = int(os.environ["RANK"])
@@ -17,6 +18,7 @@ if device != "cpu":
 dist.init_process_group(backend)
 store = tensorshm.connect(directories[rank])
 replicate = tensorshm.distributed.replicate
+_stream.GPU_CHUNK_BYTES, _stream.DIRECT_GPU_CHUNK_BYTES = 16 << 20, 48 << 20
 
 
 def contents(name):
@@ -40,6 +42,11 @@ assert refused[0] == "InvalidArgument", refused
 assert rank == 0 or directories[rank] == directories[0] or store.list() == []
 
 assert replicate(store, "model") == store.get("model").version
+
+# Over NCCL, one rank stages and the others do not.
+own = f"again/{rank}" if rank else "model"
+replicate(store, "model", target=own, device="cpu" if rank == 2 else None)
+assert torch.equal(*(store.get(it, framework="torch")["large"].cpu() for it in (own, "model")))
 
 if rank == 1:
     base = tensorshm.default_pool(device).empty((6, 8), "int16", framework="torch")

@@ -1,6 +1,9 @@
 """Replication between stores that stand for hosts, on loopback."""
 
+import datetime
+import importlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +12,7 @@ import torch
 
 import tensorshm
 
+from . import groups, system
 from .peers import TESTS
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
@@ -61,3 +65,41 @@ def check_torchrun(directories, backend, device):
         assert store.get("model").version == 1
         for key, tensor in store.get("model", framework="torch").items():
             assert torch.equal(*(it.flatten().view(torch.uint8) for it in (tensor, model[key])))
+
+
+def check_killed_sender(directories, spawn, folder, transport, device):
+    def member(store, rig, rank, meeting, transport, device):
+        os.environ["NCCL_HOSTID"] = f"host{rank}"
+        store.put("model", torch.full((1 << 20,), rank, device=device))
+        torch.distributed.init_process_group(
+            transport, f"file://{meeting}", datetime.timedelta(seconds=60), 2, rank
+        )
+        stream = importlib.import_module("tensorshm.distributed._stream")
+        stream.CHUNK_BYTES = stream.DIRECT_GPU_CHUNK_BYTES = 1 << 16
+        broadcast, calls = torch.distributed.broadcast, iter(range(1000))
+
+        def die_halfway(*arguments, **options):
+            if rank == 0 and next(calls) == 60:
+                torch.ones(1, device=device).item()  # The chunks before this one have left.
+                os.kill(os.getpid(), signal.SIGKILL)
+            return broadcast(*arguments, **options)
+
+        torch.distributed.broadcast = die_halfway
+        yield groups.error_of(tensorshm.distributed.replicate, store, "model")
+
+    # NCCL's watchdog is to end the collective and spare the process, which then could publish.
+    watchdog = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+    }
+    arguments = folder / "meeting", transport, device
+    sender, receiver = (
+        spawn(member, rank, *arguments, directory=place, env=LOOPBACK | watchdog)
+        for rank, place in enumerate(directories)
+    )
+    assert receiver.step()[0] == "PeerLost"
+    assert sender.process.wait(30) == -signal.SIGKILL
+    entry = tensorshm.connect(directories[1]).get("model", framework="torch")
+    assert (entry.version, entry.tensor.unique().tolist()) == (1, [1])
+    assert system.segment_bytes([receiver.pid], "tensorshm-segment") == 0

@@ -40,9 +40,9 @@ def replicate(
         hellos = link.together(part.greet)
         holder = part.find_holder(hellos)
         header = json.loads(link.announce(part.header, hellos[src]["header_bytes"]))
-        link.together(lambda: part.prepare(holder, header))
+        staging = link.together(lambda: part.prepare(holder, header))
         with peers_needed():
-            part.carry_out()
+            part.carry_out(staging)
         link.together(lambda: None)  # A collective that a death has ended may look finished.
         return int(link.together(part.publish)[holder])
     finally:
@@ -88,7 +88,8 @@ class _Part:
         there = [rank for rank, hello in hellos.items() if hello["place"] == own["place"]]
         return link.src if link.src in there else there[0]
 
-    def prepare(self, holder: int, header: dict[str, Any]) -> None:
+    def prepare(self, holder: int, header: dict[str, Any]) -> list[bool]:
+        """Gives whether this rank stages each broadcast."""
         link = self._link
         if holder == link.src != link.rank and self._device is not None:
             raise InvalidArgument(
@@ -97,10 +98,11 @@ class _Part:
         if holder == link.rank != link.src:
             self._own = _make_draft(self._store, self._target, header, self._device)
         self._broadcasts = list(_broadcasts(link, self._own, header))
+        return [it.stages for it in self._broadcasts]
 
-    def carry_out(self) -> None:
-        while self._broadcasts:
-            self._broadcasts.pop().carry_out()
+    def carry_out(self, staging: dict[int, list[bool]]) -> None:
+        for by_rank in zip(*staging.values(), strict=True):
+            self._broadcasts.pop(0).carry_out(any(by_rank))
 
     def publish(self) -> int | None:
         if isinstance(self._own, Draft):

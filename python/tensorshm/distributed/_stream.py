@@ -16,6 +16,8 @@ from ._link import Link
 
 CHUNK_BYTES = 32 << 20
 GPU_CHUNK_BYTES = 256 << 20
+#: When no rank needs staging. NCCL's links drain between one broadcast and the next.
+DIRECT_GPU_CHUNK_BYTES = 1 << 30
 IN_FLIGHT = 3
 _ALIGNMENT = 256
 
@@ -98,11 +100,17 @@ class Broadcast:
         pin = wire.type == "cpu" and torch.cuda.is_initialized()
         self._staging = [
             torch.empty(min(size, nbytes), dtype=torch.uint8, device=wire, pin_memory=pin)
-            for _ in range(0, nbytes if self._direct is None else 0, size)[:IN_FLIGHT]
+            for _ in range(0, nbytes if self.stages else 0, size)[:IN_FLIGHT]
         ]
 
-    def carry_out(self) -> None:
+    @property
+    def stages(self) -> bool:
+        return self._direct is None
+
+    def carry_out(self, any_rank_stages: bool) -> None:
         """Returns once the bytes are in place."""
+        if self._wire.type != "cpu" and not any_rank_stages:
+            self._chunk_bytes = DIRECT_GPU_CHUNK_BYTES
         sends = self._link.rank == self._link.src
         flying: collections.deque[tuple[Any, int, torch.Tensor]] = collections.deque()
 
@@ -140,7 +148,7 @@ class Broadcast:
         self, start: int, chunk: torch.Tensor
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each part of a staged chunk, with this rank's own memory for it."""
-        if self._run is not None and self._direct is None:
+        if self._run is not None and self.stages:
             for at, part in self._run.parts(start, start + len(chunk)):
                 yield chunk[at : at + len(part)], part
 
