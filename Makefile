@@ -27,8 +27,10 @@ STANDIN := LD_LIBRARY_PATH=$(CURDIR)/$(BUILD)/standin
 SHIMS := 7.1: 6.4:stream-writes 5.2:export
 ON_SHIM = HIP_SHIM_VERSION=$${shim%:*} HIP_SHIM_LACKS=$${shim\#*:} \
 	LD_LIBRARY_PATH=$(CURDIR)/$(BUILD)/hip-shim:
-on_gpu = $(1) timeout 300 $(PYTEST) -n 8 -m 'not alone' $(2) || status=1; \
-	$(1) timeout 240 $(PYTEST) -m alone $(2) || status=1;
+# The two kinds of test on a real GPU.
+SHARING = timeout 300 $(PYTEST) -m 'not alone'
+ALONE = timeout 240 $(PYTEST) -m alone
+on_gpu = $(SHARING) -n 8 $(1) || status=1; $(ALONE) $(1) || status=1;
 CXX_FILES = $(shell find include src python integrations tests examples benchmarks cmake \
 	-name '*.cpp' -o -name '*.hpp' -o -name '*.cu')
 
@@ -95,16 +97,22 @@ test-install: build-tests
 test-gpu: build-tests
 	status=0; \
 	timeout 240 $(SITE)/tensorshm/bin/cpp_tests --gtest_brief=1 || status=1; \
-	$(call on_gpu,,tests/gpu tests/conformance --backend cuda) \
+	$(call on_gpu,tests/gpu tests/conformance --backend cuda) \
 	exit $$status
 
 test-gpu-hip: build-tests
-	status=0; for shim in $(SHIMS); do \
-		$(call on_gpu,$(ON_SHIM)$$LD_LIBRARY_PATH,tests/conformance --backend hip) \
+	status=0; runs=; for shim in $(SHIMS); do \
+		$(ON_SHIM)$$LD_LIBRARY_PATH $(SHARING) -n 4 tests/conformance --backend hip \
+			>build/shim-$${shim%:*}.log 2>&1 & runs="$$runs $$!"; \
+	done; \
+	for run in $$runs; do wait $$run || status=1; done; \
+	for shim in $(SHIMS); do \
+		cat build/shim-$${shim%:*}.log; \
+		$(ON_SHIM)$$LD_LIBRARY_PATH $(ALONE) tests/conformance --backend hip || status=1; \
 	done; exit $$status
 
 test-amd: build-tests
-	status=0; $(call on_gpu,,tests/conformance --backend hip) exit $$status
+	status=0; $(call on_gpu,tests/conformance --backend hip) exit $$status
 
 bench: build-tests
 	timeout 900 $(PYTHON) benchmarks/run.py $(ONLY)

@@ -7,11 +7,13 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
+from typing import Any
 
 import tensorshm
-from harness import Row, Timing, measure, run_program, two_processes
+from harness import Row, Timing, measure, processes, run_program, two_processes
 
 FRAME_BYTES = 1920 * 1080 * 3
+FRAME = {"x": (FRAME_BYTES, "uint8")}
 Ends = tuple[Callable[[int], None], Callable[[], int]]
 
 
@@ -103,41 +105,75 @@ def bench_latency(store: tensorshm.Store) -> Iterator[Row]:
         yield row
 
 
-def bench_recovery(is_first: bool, directory: str, device: str, kills: int) -> Timing | None:
-    """From SIGKILL of a receiver that holds all the space until the sender's next message."""
-    if not is_first:
-        return None
-    store, specs, samples = tensorshm.connect(directory), {"x": (FRAME_BYTES, "uint8")}, []
-    victims = []
-    for _ in range(kills):  # Forked before this process has a GPU context.
-        go, holding = os.pipe(), os.pipe()
+def victims(count: int, take_part: Callable[[], Any]) -> Iterator[int]:
+    """Forks them now, before this process has a GPU context. Gives each PID once it takes part."""
+
+    def fork() -> tuple[int, int, int]:
+        go, ready = os.pipe(), os.pipe()
         if (pid := os.fork()) == 0:
             os.read(go[0], 1)
-            _held = store.receiver("recovery").recv()
-            os.write(holding[1], b"x")
+            _kept = take_part()
+            os.write(ready[1], b"x")
             signal.pause()
-        victims.append((pid, go[1], holding[0]))
-    with store.sender("recovery", device=device, depth=1, transient=True) as tx:
-        tx.reserve(specs).commit()
-        for pid, go, holding in victims:
+        return pid, go[1], ready[0]
+
+    def in_turn(forked: list[tuple[int, int, int]]) -> Iterator[int]:
+        for pid, go, ready in forked:
             os.write(go, b"x")
-            os.read(holding, 1)
+            os.read(ready, 1)
+            yield pid
+            os.waitpid(pid, 0)
+
+    return in_turn([fork() for _ in range(count)])
+
+
+def kill_receivers(_: int, directory: str, device: str, kills: int) -> list[float]:
+    """Each holds all the space."""
+    store, samples = tensorshm.connect(directory), []
+    pids = victims(kills, lambda: store.receiver("recovery").recv())
+    with store.sender("recovery", device=device, depth=1, transient=True) as tx:
+        tx.reserve(FRAME).commit()
+        for pid in pids:
             start = time.perf_counter()
             os.kill(pid, signal.SIGKILL)
-            tx.reserve(specs, timeout=30).commit()
+            tx.reserve(FRAME, timeout=30).commit()
             samples.append(time.perf_counter() - start)
-            os.waitpid(pid, 0)
-    return Timing(median(samples), max(samples))
+    return samples
 
 
-def recovery_row(store: tensorshm.Store, device: str, kills: int) -> Row:
-    timing = two_processes(bench_recovery, store.directory, device, kills)
-    return Row(
-        f"{device}: from killing a receiver to the next message, {kills} times",
-        f"{1e3 * timing.median:.2f} ms (at most {1e3 * timing.p99:.2f})",
-        target="100 ms",
-        met=timing.p99 < 0.1,
-    )
+def kill_senders(_: int, directory: str, device: str, kills: int) -> list[float]:
+    """Each has sent one message, and is writing the next."""
+    store, samples = tensorshm.connect(directory), []
+
+    def send() -> Any:
+        tx = store.sender("loss", device=device, transient=True)
+        tx.reserve(FRAME).commit()
+        return tx, tx.reserve(FRAME)
+
+    pids = victims(kills, send)
+    with store.receiver("loss") as rx:
+        for pid in pids:
+            assert rx.recv(30).nbytes == FRAME_BYTES
+            start = time.perf_counter()
+            os.kill(pid, signal.SIGKILL)
+            try:
+                rx.recv(30)
+            except tensorshm.PeerLost:
+                samples.append(time.perf_counter() - start)
+    assert len(samples) == kills
+    return samples
+
+
+def recovery_rows(store: tensorshm.Store, device: str, kills: int) -> Iterator[Row]:
+    deaths = {"receiver to the next message": kill_receivers, "sender to `PeerLost`": kill_senders}
+    for what, measure_deaths in deaths.items():
+        samples = processes(1, measure_deaths, store.directory, device, kills)
+        yield Row(
+            f"{device}: from killing a {what}, {kills} times",
+            f"{1e3 * median(samples):.2f} ms (at most {1e3 * max(samples):.2f})",
+            target="100 ms",
+            met=max(samples) < 0.1,
+        )
 
 
 def idle_row(store: tensorshm.Store) -> Row:
@@ -152,5 +188,5 @@ def idle_row(store: tensorshm.Store) -> Row:
 
 def run(store: tensorshm.Store) -> Iterator[Row]:
     yield from bench_latency(store)
-    yield recovery_row(store, "cpu", 100)
+    yield from recovery_rows(store, "cpu", 100)
     yield idle_row(store)

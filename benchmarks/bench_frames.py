@@ -7,7 +7,7 @@ import torch
 import torch.multiprocessing
 
 import tensorshm
-from bench_channels import recovery_row
+from bench_channels import recovery_rows
 from harness import Row, Timing, measure, run_program, two_processes
 
 SHAPE = (1080, 1920, 3)
@@ -140,4 +140,4 @@ def run(store: tensorshm.Store) -> Iterator[Row]:
     ratio = ours.median / floor.median
     yield Row("round trip, C++", str(ours), "", f"{floor}: {ratio:.2f}x", "1.1x", ratio <= 1.1)
     yield from bench_python(store, "cuda")
-    yield recovery_row(store, "cuda", 10)
+    yield from recovery_rows(store, "cuda", 10)

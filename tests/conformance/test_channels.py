@@ -124,13 +124,13 @@ def test_a_queue_gives_each_message_of_many_senders_to_one_receiver_in_order(sto
 
 
 def test_the_oldest_message_comes_first_whenever_its_sender_joined(store, rig):
+    rx = store.receiver("c")
     with store.sender("c", device=rig.device) as first:
         post(first, rig, 1)
         with store.sender("c", device=rig.device) as second:
             for value, sender in enumerate([second, first, first, second], 2):
                 post(sender, rig, value)
-    with store.receiver("c") as rx:
-        assert values(rig, rx) == [1, 2, 3, 4, 5]
+    assert values(rig, rx) == [1, 2, 3, 4, 5]
 
 
 def test_a_broadcast_reaches_those_who_were_connected_when_it_was_sent(store, rig):

@@ -5,6 +5,7 @@ import re
 import site
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -53,6 +54,14 @@ def test_the_wheel_has_types_and_a_cuda_back_end_for_the_oldest_driver(venv, dir
     code = "import tensorshm as t; s = t.connect(); s.put('a', b'1', device='cuda');print(s.list())"
     env = {"TENSORSHM_DIR": str(directory), "LD_LIBRARY_PATH": str(BUILD / "standin")}
     assert "cuda:0" in run(venv / "bin/python", "-c", code, cwd=tmp_path, **env)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
+def test_the_sdist_has_every_file_that_the_wheel_was_built_from(tmp_path):
+    run(sys.executable, "-m", "build", "--sdist", "-nxo", tmp_path, ROOT, cwd=tmp_path)
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    assert set(run("git", "ls-files", cwd=ROOT).splitlines()) <= names
 
 
 @pytest.mark.parametrize("installed_by", ["cmake", "pip"])

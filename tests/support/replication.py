@@ -102,4 +102,5 @@ def check_killed_sender(directories, spawn, folder, transport, device):
     assert sender.process.wait(30) == -signal.SIGKILL
     entry = tensorshm.connect(directories[1]).get("model", framework="torch")
     assert (entry.version, entry.tensor.unique().tolist()) == (1, [1])
-    assert system.segment_bytes([receiver.pid], "tensorshm-segment") == 0
+    if device == "cpu":  # A GPU's draft cannot be told from what PyTorch and NCCL keep there.
+        assert system.segment_bytes([receiver.pid], "tensorshm-segment") == 0

@@ -74,3 +74,7 @@ def segment_bytes(pids, label):
                         status = link.stat()
                         sizes[status.st_ino] = status.st_size
     return sum(sizes.values())
+
+
+def resident_bytes(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
