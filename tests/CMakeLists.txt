@@ -54,5 +54,8 @@ target_compile_definitions(cpp_tests PRIVATE GOLDEN_FOLDER="${CMAKE_CURRENT_SOUR
 add_dependencies(cpp_tests tensorshm_program standin_driver)
 
 add_test(NAME cpp_tests COMMAND cpp_tests)
-set_tests_properties(cpp_tests PROPERTIES
-  TIMEOUT 600 ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin)
+# Older sanitizers guess at the size of a loaded library's thread-local block, and crash when one
+# lies 16 bytes into a page: https://github.com/google/sanitizers/issues/1322
+set(environment LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/standin
+  ASAN_OPTIONS=intercept_tls_get_addr=0 TSAN_OPTIONS=intercept_tls_get_addr=0)
+set_tests_properties(cpp_tests PROPERTIES TIMEOUT 600 ENVIRONMENT "${environment}")
