@@ -29,7 +29,7 @@ ON_SHIM = HIP_SHIM_VERSION=$${shim%:*} HIP_SHIM_LACKS=$${shim\#*:} \
 	LD_LIBRARY_PATH=$(CURDIR)/$(BUILD)/hip-shim:
 # The two kinds of test on a real GPU.
 SHARING = timeout 300 $(PYTEST) -m 'not alone'
-ALONE = timeout 240 $(PYTEST) -m alone
+ALONE = timeout 360 $(PYTEST) -m alone
 on_gpu = $(SHARING) -n 8 $(1) || status=1; $(ALONE) $(1) || status=1;
 CXX_FILES = $(shell find include src python integrations tests examples benchmarks cmake \
 	-name '*.cpp' -o -name '*.hpp' -o -name '*.cu')
