@@ -18,6 +18,8 @@ namespace {
 constexpr std::size_t versions_in_a_page = 16;
 // A page is cut once it passes this, and so are one version's holders: two of them fit a packet.
 constexpr std::size_t listing_bytes = os::max_packet_bytes / 2 - 2048;
+// So that an entry can be as large as the host's limit, and a full host leaves the GPUs usable.
+constexpr std::uint64_t uncounted_manifest_bytes = 64 << 10;
 
 std::size_t encoded_bytes(const protocol::HolderRecord& holder) {
   return sizeof holder.pid + sizeof(std::uint64_t) + holder.command.size();
@@ -76,7 +78,11 @@ void Holdings::restore(const Kept& kept, std::span<const SharedFd> fds) {
 
 std::vector<Region> Holdings::regions_to_count(const os::Fd& manifest) const {
   if (!quota_.has_limits()) return {};
-  return Manifest::decode_summary(os::MappedFile(manifest).content()).regions;
+  ManifestSummary summary = Manifest::decode_summary(os::MappedFile(manifest).content());
+  if (const std::uint64_t bytes = manifest.size_bytes(); bytes > uncounted_manifest_bytes) {
+    summary.regions.push_back({.id = summary.id, .bytes = bytes});
+  }
+  return std::move(summary.regions);
 }
 
 void Holdings::check_room(std::span<const Region> regions) {

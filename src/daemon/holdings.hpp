@@ -76,7 +76,7 @@ class Holdings {
   struct Kept;
 
   void restore(const Kept& kept, std::span<const SharedFd> fds);
-  /// The manifest is read only if there are limits.
+  /// A large manifest is a region of the host's itself. It is read only if there are limits.
   std::vector<Region> regions_to_count(const os::Fd& manifest) const;
   void save(const VersionKey& key);
   void forget(const VersionKey& key);

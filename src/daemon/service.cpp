@@ -351,7 +351,10 @@ void Service::end_owner(Id owner) {
   ledger_.erase(owner_key(owner));
   const Catalog::Ending ending = catalog_.end_owner(owner);
   commit_and_free(ending.retired, [] {});
-  for (const VersionKey& key : ending.retired) wake(key.name);
+  for (const VersionKey& key : ending.retired) {
+    os::log([&] { return fmt::format("removed {}, whose owner has ended", quote(key.name)); });
+    wake(key.name);
+  }
   for (const std::string& name : ending.unclaimed) wake(name);
 }
 

@@ -53,6 +53,19 @@ def test_entries_held_old_versions_and_channels_count_against_a_limit(directory)
         store.put("slice of b", store.get("b"), copy=False)
 
 
+def test_large_metadata_counts_against_the_hosts_limit(directory):
+    metadata = {"k": "x" * (4 * MIB)}
+    with limited(directory, "cpu=10MiB") as store:
+        for name in "ab":
+            store.put(name, b"1", metadata=metadata)
+        os.kill(daemon_pids(directory)[0], signal.SIGKILL)
+        with pytest.raises(tensorshm.OutOfMemory, match="on the host, where it holds 8"):
+            store.put("c", b"1", metadata=metadata)
+        for name in "ab":
+            store.remove(name)
+        assert store.put("c", bytes(10 * MIB), metadata={"k": "small"}) == 1
+
+
 def test_a_large_entry_is_refused_before_it_is_allocated(directory):
     with (
         limited(directory, "cpu=1.5GB") as store,
@@ -111,14 +124,16 @@ def test_the_log_has_a_line_for_each_event_and_names_stay_text(directory, spawn,
         store.get("größe {}")
         groups.error_of(store.remove, "missing")
         store.remove("größe {}")
+        store.put("brief", b"abc", transient=True)
         yield
 
     peer = spawn(user, env={"TENSORSHM_LOG": str(tmp_path / "log")})
     peer.step()
     peer.finish()
+    assert eventually(lambda: "removed 'brief'" in (tmp_path / "log").read_text())
     lines = (tmp_path / "log").read_text().splitlines()
     assert all(re.match(r"\d{4}-\S+Z tensorshm\[\d+\] ", line) for line in lines)
-    for words in "serving", "connected", "published 'größe {}'", "opened", "refused", "removed":
+    for words in "serving", "connected", "published 'größe {}'", "opened", "refused", "removed 'g":
         assert any(words in line for line in lines), words
     to_stderr = spawn(user, env={"TENSORSHM_LOG": "1"})
     to_stderr.step()
