@@ -32,8 +32,12 @@ gpu::Driver& choose_driver() {
   const bool has_rocm_framework = !os::find_loaded_library(hip::runtime_library).empty();
   try {
     return gpu::Driver::of(has_rocm_framework ? DeviceKind::hip : DeviceKind::cuda);
-  } catch (const Unsupported&) {
-    return gpu::Driver::of(has_rocm_framework ? DeviceKind::cuda : DeviceKind::hip);
+  } catch (const Unsupported& first) {
+    try {
+      return gpu::Driver::of(has_rocm_framework ? DeviceKind::cuda : DeviceKind::hip);
+    } catch (const Unsupported& second) {
+      fail<Unsupported>("{}. As for the other vendor, {}", first.what(), second.what());
+    }
   }
 }
 

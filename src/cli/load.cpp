@@ -57,6 +57,8 @@ int run_load(const Arguments& arguments) {
       backend_or_default(arguments.device.empty() ? std::nullopt
                                                   : std::optional(parse_device(arguments.device)))
           .device();
+  check_outlives_creator(backend_for(device), "an entry",
+                         "pass --device cpu, or load it from a program with transient=True");
   const os::Clock::time_point start = os::Clock::now();
   std::uint64_t bytes = 0;
   const std::uint64_t version = [&] {
