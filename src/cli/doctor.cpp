@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <fmt/ranges.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -6,6 +7,7 @@
 
 #include "backend/devices.hpp"
 #include "backend/driver.hpp"
+#include "backend/hip/hip.hpp"
 #include "cli/commands.hpp"
 #include "cli/isolated.hpp"
 #include "cli/output.hpp"
@@ -18,6 +20,9 @@ namespace tensorshm::cli {
 namespace {
 
 constexpr std::chrono::seconds check_limit_time{40};
+constexpr const char* host_remedy =
+    "See that memory and descriptors are to spare, and that no sandbox forbids memfd_create or "
+    "Unix sockets.";
 
 /// Prints each finding as it comes, since a sick machine can take long.
 class Findings {
@@ -52,12 +57,26 @@ void check_directory(Findings& findings, const std::filesystem::path& directory)
   findings.add(Verdict::ok, "directory", path + " will be made");
 }
 
+// Handing it some works across users and containers, where /proc would not tell.
+void check_daemons_descriptors(Findings& findings, detail::Client& client) {
+  constexpr std::size_t wanted = 32;
+  const os::Fd any = os::checked_fd(::open("/dev/null", O_RDONLY | O_CLOEXEC), "open /dev/null");
+  try {
+    client.call(protocol::Status{}, std::vector(wanted, any.get()), Seconds(5));
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::system) throw;
+    findings.add(Verdict::failed, fmt::format("the daemon lacks {} spare descriptors", wanted),
+                 error.what(), "Remove some entries, or start it under a higher `ulimit -Hn`.");
+  }
+}
+
 void check_daemon(Findings& findings, detail::Client& client) {
   try {
     const std::string release = client.call(protocol::Status{}, {}, Seconds(5)).body.release;
     const bool is_same = release == TENSORSHM_RELEASE;
     findings.add(is_same ? Verdict::ok : Verdict::note, "daemon", "release " + release,
                  is_same ? "" : "`tensorshm restart` moves it to this one, " TENSORSHM_RELEASE ".");
+    check_daemons_descriptors(findings, client);
   } catch (const NotFound&) {
     findings.add(Verdict::ok, "daemon", "none runs, and the first client starts one");
   }
@@ -89,12 +108,13 @@ void check_descriptors(Findings& findings) {
       most < plenty ? "Raise `ulimit -Hn`, or LimitNOFILE= in a service unit." : "");
 }
 
-std::vector<Device> find_devices(Findings& findings) {
-  std::vector<Device> devices{Device::cpu()};
+void add_gpus(Findings& findings, DeviceKind kind, std::vector<Device>& devices,
+              std::string_view remedy) {
   try {
-    Isolated lookup([] {
+    Isolated lookup([kind] {
+      const DeviceKind vendor = backend_for(Device{kind, Device::current}).device().kind;
       std::string names;
-      for (Backend* gpu : gpu::Driver::of(backend_for(Device::cuda()).device().kind).devices()) {
+      for (Backend* gpu : gpu::Driver::of(vendor).devices()) {
         names += fmt::format("{} {}\n", to_string(gpu->device()), format_gpu_uuid(gpu->uuid()));
       }
       return names;
@@ -106,9 +126,18 @@ std::vector<Device> find_devices(Findings& findings) {
     }
   } catch (const Error& error) {
     findings.add(error.code() == ErrorCode::unsupported ? Verdict::note : Verdict::failed, "GPUs",
-                 error.what(),
-                 "Only host memory can be shared. If there is a GPU, see that nvidia-smi or "
-                 "rocminfo finds it here.");
+                 error.what(), remedy);
+  }
+}
+
+std::vector<Device> find_devices(Findings& findings) {
+  std::vector<Device> devices{Device::cpu()};
+  add_gpus(findings, DeviceKind::cuda, devices,
+           "Only host memory can be shared. If there is a GPU, see that nvidia-smi or rocminfo "
+           "finds it here.");
+  if (devices.back().kind == DeviceKind::cuda && ::access(hip::device_file, F_OK) == 0) {
+    add_gpus(findings, DeviceKind::hip, devices,
+             "To use the AMD GPU too, see that rocminfo finds it here.");
   }
   return devices;
 }
@@ -177,7 +206,8 @@ int run_doctor(const Arguments& arguments) {
         const std::string remark = run_trial(trial, device);
         findings.add(remark.empty() ? Verdict::ok : Verdict::note, subject, remark);
       } catch (const Error& error) {
-        findings.add(Verdict::failed, subject, error.what(), trial.remedy);
+        findings.add(Verdict::failed, subject, error.what(),
+                     device.is_gpu() ? trial.gpu_remedy : host_remedy);
       }
     }
   }

@@ -15,7 +15,7 @@ struct Trial {
   const char* mechanism;
   bool needs_gpu;
   Side side;
-  const char* remedy;
+  const char* gpu_remedy;
 };
 
 std::span<const Trial> trials();

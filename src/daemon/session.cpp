@@ -83,7 +83,12 @@ void Session::refuse(const Error& error) {
   });
   staged_.clear();
   outgoing_.clear();
-  send(protocol::encode({}, protocol::Failure{error.code(), error.what()}));
+  // The client would take a failed system call for its own.
+  std::string reason = error.what();
+  if (error.code() == ErrorCode::system && reason.find("daemon") == std::string::npos) {
+    reason.insert(0, "in the daemon: ");
+  }
+  send(protocol::encode({}, protocol::Failure{error.code(), reason}));
   if (!greeted() || error.code() == ErrorCode::format) end();
 }
 

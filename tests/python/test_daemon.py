@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import resource
 import shutil
 import signal
@@ -148,6 +149,9 @@ def test_a_daemon_out_of_descriptors_says_so_and_recovers(store):
     with pytest.raises(tensorshm.Error, match="out of file descriptors"):
         for number in range(40):
             store.put(str(number), b"abc")
+    for command in "restart", "doctor":
+        result = cli(store.directory, command, status=1)
+        assert re.search("daemon.*out of file descriptors", result.stdout + result.stderr)
     with pytest.raises(tensorshm.Error, match="out of file descriptors"):
         _others = [tensorshm.connect(store.directory) for _ in range(10)]
     for number in range(5):

@@ -10,7 +10,10 @@ import pytest
 
 import tensorshm
 from support import groups
-from support.system import BUILD
+from support.containers import can_make_containers
+from support.system import BUILD, PROGRAM, cli
+
+BOTH_VENDORS = {"LD_LIBRARY_PATH": f"{BUILD / 'hip-shim'}:{BUILD / 'standin'}"}
 
 
 @pytest.fixture
@@ -26,9 +29,8 @@ def rig():
 @pytest.fixture
 def on_shim(spawn):
     def start(function, **switches):
-        path = os.pathsep.join(str(BUILD / folder) for folder in ("hip-shim", "standin"))
         env = {f"HIP_SHIM_{name.upper()}": value for name, value in switches.items()}
-        return spawn(function, env={"LD_LIBRARY_PATH": path, "TENSORSHM_GPU": "hip", **env}).step()
+        return spawn(function, env={**BOTH_VENDORS, "TENSORSHM_GPU": "hip", **env}).step()
 
     return start
 
@@ -114,6 +116,41 @@ def test_with_amds_runtime_and_no_gpu_the_error_is_clear_and_the_host_works(spaw
     assert (kind, rest) == ("Unsupported", ["cpu", b"abc"])
     assert "HIP finds no AMD GPU" in message
     peer.finish()
+
+
+@pytest.fixture
+def doctor_beside_an_amd_gpu(directory, tmp_path):
+    """Runs it where /dev has an empty file in the place of AMD's driver."""
+    if not can_make_containers():
+        pytest.skip("needs root and namespaces")
+    for name in "null", "kfd":
+        (tmp_path / name).touch()
+    mounts = 'mount --bind /dev/null "$0/null" && mount --rbind "$0" /dev && exec "$@"'
+    command = ["unshare", "--mount", "sh", "-c", mounts, tmp_path, PROGRAM, "doctor"]
+    own = {"PATH": os.environ["PATH"], "TENSORSHM_DIR": directory}
+    return lambda **env: subprocess.check_output(command, env=own | env, text=True)
+
+
+def test_doctor_tries_the_gpus_of_both_vendors(doctor_beside_an_amd_gpu):
+    printed = doctor_beside_an_amd_gpu(**BOTH_VENDORS)
+    assert "ok     cuda:1 groups" in printed and "ok     hip:1 groups" in printed
+
+
+def test_when_neither_vendor_works_both_reasons_are_given(doctor_beside_an_amd_gpu):
+    printed = doctor_beside_an_amd_gpu(**BOTH_VENDORS, CUDA_VISIBLE_DEVICES="")
+    [line] = [it for it in printed.splitlines() if it.startswith("note   GPUs")]
+    assert "cannot initialise CUDA" in line and "HIP finds no AMD GPU" in line
+
+
+def test_the_command_line_says_how_to_load_where_entries_cannot_last(
+    directory, tmp_path, monkeypatch
+):
+    np.save(tmp_path / "a.npy", np.arange(3))
+    for name, value in {**BOTH_VENDORS, "HIP_SHIM_LACKS": "export"}.items():
+        monkeypatch.setenv(name, value)
+    load = directory, "load", tmp_path / "a.npy", "--device"
+    assert "--device cpu" in cli(*load, "hip", status=1).stderr
+    assert "on cpu" in cli(*load, "cpu").stdout
 
 
 @pytest.mark.parametrize("name", ["kernels", "group_kernels"])
