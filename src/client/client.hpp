@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "client/connection.hpp"
+#include "protocol/directory.hpp"
 #include "tensorshm/options.hpp"
 
 namespace tensorshm {
@@ -39,7 +40,8 @@ class Identity {
 namespace detail {
 
 /// Talks to one directory's daemon. Each call has a connection to itself, so one thread's wait
-/// delays no other. A lost connection is replaced and the request is sent again.
+/// delays no other. A lost connection is replaced and the request is sent again. All connections
+/// lead to one daemon: when a new one leads to another socket, the older ones are given up.
 class Client {
  public:
   explicit Client(const ConnectOptions& options);
@@ -59,14 +61,13 @@ class Client {
   void warm_up();
   void close() noexcept;
 
-  /// For requests that are answered promptly. A caller's own `timeout` shortens the patience.
+  /// For requests that are answered promptly. A caller's own `timeout` shortens the patience, but
+  /// not below `least_patience`.
   template <class Request>
   Response<Request> call(const Request& request, std::span<const int> fds = {},
                          Seconds timeout = forever) {
-    const Seconds limit = timeout > Seconds::zero()
-                              ? std::clamp<Seconds>(timeout, least_patience, patience)
-                              : patience;
-    auto response = try_call(request, fds, os::Deadline(limit));
+    const os::Deadline deadline(std::clamp<Seconds>(timeout, least_patience, patience));
+    auto response = try_call(request, fds, deadline);
     if (!response) throw_unresponsive();
     return std::move(*response);
   }
@@ -91,11 +92,13 @@ class Client {
  private:
   /// Long enough for the daemon to free hundreds of gigabytes before it answers.
   static constexpr std::chrono::seconds patience{120};
-  static constexpr std::chrono::seconds least_patience{2};
+  static constexpr std::chrono::seconds least_patience{1};
 
   struct Pool {
     std::mutex mutex;
     std::vector<Connection> idle;
+    std::optional<protocol::Directory::FileId> socket;
+    Connection::Superseded::weak_type users;  ///< Of that socket.
   };
 
   std::optional<Connection::Answer> exchange(const std::string& request, std::span<const int> fds,
@@ -104,8 +107,14 @@ class Client {
   /// Throws Unsupported if the daemon lacks it. The status is that of asking.
   Connection::Answer::Status check_feature(Connection& connection, std::string_view feature,
                                            const os::Deadline& deadline) const;
-  std::optional<Connection> try_connect(const os::Deadline& deadline);
-  Connection borrow();
+  /// These two give nothing once the deadline has passed.
+  std::optional<Connection> connect(const os::Deadline& deadline);
+  std::optional<Connection> borrow(const os::Deadline& deadline);
+  std::optional<Connection> try_connect(const os::Deadline& deadline, bool is_patient);
+  void find_daemon(const protocol::Directory& directory, bool is_patient);
+  /// Null if the socket has been replaced since it was `seen`.
+  Connection::Superseded use_socket(const protocol::Directory& directory,
+                                    const std::optional<protocol::Directory::FileId>& seen);
   void give_back(Connection connection);
   [[noreturn]] void throw_unresponsive() const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,9 +24,15 @@ class Connection {
     std::vector<os::Fd> fds{};
   };
 
-  /// Waits end with Closed once `closed` is set.
-  Connection(os::Fd socket, const std::atomic<bool>& closed)
-      : socket_(std::move(socket)), closed_(&closed) {}
+  /// The connections that went through one socket file share this. It is set once the directory has
+  /// another, which may be another daemon's.
+  using Superseded = std::shared_ptr<std::atomic<bool>>;
+
+  /// Waits end with Closed once `closed` is set, and as `lost` once `superseded` is.
+  Connection(os::Fd socket, const std::atomic<bool>& closed, Superseded superseded)
+      : socket_(std::move(socket)), closed_(&closed), superseded_(std::move(superseded)) {}
+
+  bool is_superseded() const { return *superseded_; }
 
   /// Sends an encoded request with any number of descriptors, and reads the whole reply, which may
   /// be a Failure. Unless the status is `ok`, or if it throws, the connection is of no more use.
@@ -48,6 +55,7 @@ class Connection {
 
   os::Fd socket_;
   const std::atomic<bool>* closed_;
+  Superseded superseded_;
   std::optional<std::vector<std::string>> features_;
 };
 

@@ -58,10 +58,11 @@ Fd listen_at(const Fd& folder, const char* name) {
   return socket;
 }
 
-Fd connect_at(const Fd& folder, const char* name) {
+std::optional<Fd> connect_at(const Fd& folder, const char* name) {
   Fd socket = make_socket();
   if (::connect(socket.get(), Address(folder, name).get(), sizeof(sockaddr_un)) == 0) return socket;
-  if (errno == ENOENT || errno == ECONNREFUSED || errno == EAGAIN || errno == EINTR) return {};
+  if (errno == ENOENT || errno == ECONNREFUSED) return std::nullopt;
+  if (errno == EAGAIN || errno == EINTR) return Fd();
   throw_errno("connect to the daemon");
 }
 

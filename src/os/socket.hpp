@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,8 +20,8 @@ inline constexpr std::size_t max_packet_fds = 64;
 /// Sockets are named inside an open folder, since a socket's own path can have only 107 bytes.
 Fd listen_at(const Fd& folder, const char* name);
 
-/// Empty if nobody listens there, or the listener's backlog is full.
-Fd connect_at(const Fd& folder, const char* name);
+/// Nothing if nobody listens there, and an empty descriptor if the listener's backlog is full.
+std::optional<Fd> connect_at(const Fd& folder, const char* name);
 
 /// False if the peer is gone or has stopped reading.
 bool send_packet(const Fd& socket, std::string_view bytes, std::span<const int> fds = {});

@@ -19,6 +19,7 @@ class Deadline {
   static void check(Seconds timeout);
 
   bool passed(Clock::time_point now = Clock::now()) const { return now >= end_; }
+  Seconds left() const { return left(Clock::duration::max()); }
   /// The time left, but at most `limit`.
   Clock::duration left(Clock::duration limit) const {
     return std::clamp(end_ - Clock::now(), Clock::duration::zero(), limit);

@@ -56,6 +56,14 @@ std::filesystem::path resolve_directory(const std::filesystem::path& given) {
   return path;
 }
 
+std::optional<Directory::FileId> Directory::find(const char* name) const {
+  struct stat status{};
+  if (!fd || ::fstatat(fd.get(), name, &status, 0) != 0) return std::nullopt;
+  // A file system gives an inode's number out again at once.
+  return FileId{static_cast<std::int64_t>(status.st_ino), status.st_mtim.tv_sec,
+                status.st_mtim.tv_nsec};
+}
+
 Directory open_directory(const std::filesystem::path& path, bool create) {
   os::Fd fd = walk_to(path, create);
   if (!fd) return {};

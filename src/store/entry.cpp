@@ -91,6 +91,8 @@ bool detail::Origin::is_stale() const {
 std::optional<Fetched> fetch(detail::Client& client, std::string_view name, Seconds patience,
                              std::optional<Id> known) {
   check_name(name);
+  // Zero is the default, and must not fail because a busy machine is slow.
+  if (patience == Seconds::zero()) patience = std::chrono::seconds(3);
   auto [current, fds] = client.call(protocol::Get{std::string(name), known}, {}, patience);
   if (current.version == 0 || current.id == known) return std::nullopt;
   return Fetched(current, std::move(fds));
@@ -106,12 +108,15 @@ std::optional<Fetched> fetch_other(detail::Client& client, std::string_view name
   return Fetched(response->body, std::move(response->fds));
 }
 
+Fetched fetch_existing(detail::Client& client, std::string_view name, Seconds patience) {
+  if (auto fetched = fetch(client, name, patience)) return std::move(*fetched);
+  fail<NotFound>("there is no entry {} in {}; `tensorshm ls` shows what is there", quote(name),
+                 quote(client.directory().native()));
+}
+
 Fetched fetch_or_wait(detail::Client& client, std::string_view name, Seconds timeout) {
+  if (timeout == Seconds::zero()) return fetch_existing(client, name, timeout);
   if (auto fetched = fetch_other(client, name, std::nullopt, timeout)) return std::move(*fetched);
-  if (timeout == Seconds::zero()) {
-    fail<NotFound>("there is no entry {} in {}; `tensorshm ls` shows what is there", quote(name),
-                   quote(client.directory().native()));
-  }
   fail<Timeout>("nobody published {} in {} within {} s", quote(name),
                 quote(client.directory().native()), timeout.count());
 }

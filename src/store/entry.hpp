@@ -39,6 +39,8 @@ class Fetched {
 /// daemon's answer.
 std::optional<Fetched> fetch(detail::Client& client, std::string_view name, Seconds patience,
                              std::optional<Id> known = {});
+/// Throws NotFound.
+Fetched fetch_existing(detail::Client& client, std::string_view name, Seconds patience);
 /// Throws NotFound, or Timeout after a wait.
 Fetched fetch_or_wait(detail::Client& client, std::string_view name, Seconds timeout);
 /// Waits for the name to stand for something else than `known`. Nothing on the time-out.

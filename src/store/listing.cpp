@@ -11,11 +11,12 @@ namespace {
 
 /// Calls `visit(version, its manifest)` until that returns false.
 template <class Visit>
-void for_each_listed(const Store& store, std::string_view prefix, const Visit& visit) {
+void for_each_listed(const Store& store, std::string_view prefix, const Visit& visit,
+                     Seconds timeout = forever) {
   if (prefix.size() > max_name_bytes) return;
   protocol::List request{std::string(prefix)};
   for (;;) {
-    const auto [page, manifests] = detail::Client::of(store)->call(request);
+    const auto [page, manifests] = detail::Client::of(store)->call(request, {}, timeout);
     if (manifests.size() != page.versions.size()) fail<FormatError>("a listing lacks a manifest");
     for (std::size_t i = 0; i < manifests.size(); ++i) {
       if (!visit(page.versions[i], manifests[i])) return;
@@ -87,17 +88,19 @@ std::string describe_holders(const std::vector<Holder>& holders) {
 
 void wait_for_holders(const Store& store, std::string_view name, std::uint64_t version,
                       Seconds timeout) {
+  const os::Deadline deadline(timeout);
   std::vector<Holder> holders;
+  const auto collect = [&](const protocol::Listed& listed, const os::Fd& /*manifest*/) {
+    if (listed.name != name || listed.version > version) return false;
+    for (const auto& holder : listed.holders) holders.push_back({holder.pid, holder.command});
+    return true;
+  };
   const auto released = [&] {
     holders.clear();
-    for_each_listed(store, name, [&](const protocol::Listed& listed, const os::Fd& /*manifest*/) {
-      if (listed.name != name || listed.version > version) return false;
-      for (const auto& holder : listed.holders) holders.push_back({holder.pid, holder.command});
-      return true;
-    });
+    for_each_listed(store, name, collect, deadline.left());
     return holders.empty();
   };
-  if (os::poll_until(os::Deadline(timeout), released)) return;
+  if (os::poll_until(deadline, released)) return;
   fail<Timeout>("{} is removed, but after {} s its memory is still held by process {}", quote(name),
                 timeout.count(), describe_holders(holders));
 }

@@ -105,7 +105,7 @@ Unpublished copy_elsewhere(const Store& store, std::string_view name, Fetched fe
 /// False if the name changed meanwhile.
 bool try_to_move(const Store& store, std::string_view name, Backend& target) {
   detail::Client& client = *detail::Client::of(store);
-  std::optional<Fetched> fetched = fetch_or_wait(client, name, Seconds::zero());
+  std::optional<Fetched> fetched = fetch_existing(client, name, forever);
   const Manifest manifest = fetched->manifest();
   const ManifestSummary& summary = manifest.summary;
   const auto is_there = [&](const Region& it) {
@@ -120,7 +120,7 @@ bool try_to_move(const Store& store, std::string_view name, Backend& target) {
       fail<Unsupported>("it is writable memory of its publisher's, whose writes would be lost");
     if_opens = std::exchange(fetched, {})->current().opens + 1;
     refuse_if_held(store, name);
-    fetched = fetch_or_wait(client, name, Seconds::zero());
+    fetched = fetch_existing(client, name, forever);
     if (fetched->current().id != id || fetched->current().opens != if_opens) return false;
   }
   const PutOptions options{target.device(), summary.metadata, summary.writable};

@@ -25,7 +25,7 @@ Provenance provenance_of(const os::Fd& manifest) {
 std::pair<Entry, Provenance> get_with_provenance(const Store& store, std::string_view name,
                                                  Access access) {
   const std::shared_ptr<detail::Client> client = detail::Client::of(store);
-  Fetched fetched = fetch_or_wait(*client, name, Seconds::zero());
+  Fetched fetched = fetch_existing(*client, name, forever);
   Provenance provenance = provenance_of(fetched.lease());
   return {std::move(fetched).open(client, name, access), std::move(provenance)};
 }

@@ -8,6 +8,7 @@
 #include "formats/safetensors.hpp"
 #include "memory/copy.hpp"
 #include "os/atomic_file.hpp"
+#include "store/entry.hpp"
 #include "tensorshm/checkpoint.hpp"
 
 namespace tensorshm {
@@ -68,7 +69,8 @@ void save(const Store& store, std::string_view name, const std::filesystem::path
     fail<InvalidArgument>("{} would be a safetensors file; end its name in .safetensors",
                           quote(path.native()));
   }
-  const Entry entry = store.get(name);
+  const auto& client = detail::Client::of(store);
+  const Entry entry = fetch_existing(*client, name, forever).open(client, name, Access::read);
   NamedViews views;
   for (std::size_t i = 0; i < entry.size(); ++i) {
     if (entry.key(i) != formats::pickle_key)

@@ -11,8 +11,9 @@
 namespace tensorshm {
 namespace {
 
-protocol::Current current_of(detail::Client& client, std::string_view name) {
-  return client.call(protocol::Stat{std::string(name)}).body;
+protocol::Current current_of(detail::Client& client, std::string_view name,
+                             Seconds timeout = forever) {
+  return client.call(protocol::Stat{std::string(name)}, {}, timeout).body;
 }
 
 /// True if the caller is to make the entry; false if it has changed meanwhile.
@@ -21,7 +22,7 @@ bool wait_for_claim(detail::Client& client, std::string_view name, std::uint64_t
   protocol::Claim request{std::string(name), os::random_id(), seen_version};
   const std::array fds{liveness_pipe.watched.get()};
   // The first try does not wait, so that even a time-out of zero lets a lone caller make the entry.
-  auto verdict = client.call(request, fds).body;
+  auto verdict = client.call(request, fds, deadline.left()).body;
   if (verdict == protocol::Verdict::taken) {
     request.waits = true;
     const auto response = client.try_call(request, fds, deadline);
@@ -67,7 +68,7 @@ Entry Store::get_or_create(std::string_view name,
       claim;  // Held until the new version is open, so nobody replaces it.
   for (int makes = 0;;) {
     std::uint64_t seen_version = 0;
-    if (std::optional<Fetched> fetched = fetch(*client_, name, options.timeout)) {
+    if (std::optional<Fetched> fetched = fetch(*client_, name, deadline.left())) {
       const std::string difference = disagreement(fetched->metadata(), options.metadata);
       if (difference.empty()) return std::move(*fetched).open(client_, name, options.access);
       if (!options.replace) {
@@ -85,7 +86,7 @@ Entry Store::get_or_create(std::string_view name,
     }
     claim.emplace();
     if (!wait_for_claim(*client_, name, seen_version, *claim, deadline)) continue;
-    const protocol::Current before = current_of(*client_, name);
+    const protocol::Current before = current_of(*client_, name, deadline.left());
     if (before.version != seen_version) continue;
     try {
       make({.device = options.device,
@@ -109,7 +110,8 @@ Claim Store::claim(std::string_view name, Seconds timeout) const {
   const os::Deadline deadline(timeout);
   auto pipe = std::make_shared<os::LivenessPipe>();
   // The daemon turns a claimant away whenever the name's version has changed.
-  while (!wait_for_claim(*client_, name, current_of(*client_, name).version, *pipe, deadline)) {
+  const auto version = [&] { return current_of(*client_, name, deadline.left()).version; };
+  while (!wait_for_claim(*client_, name, version(), *pipe, deadline)) {
     *pipe = {};
   }
   return Claim(std::move(pipe));

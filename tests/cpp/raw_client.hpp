@@ -11,7 +11,8 @@ class RawClient {
  public:
   explicit RawClient(const Store& store)
       : socket_(os::connect_at(protocol::open_directory(store.directory(), false).fd,
-                               protocol::socket_name)) {}
+                               protocol::socket_name)
+                    .value()) {}
 
   bool send(const std::string& packet, std::span<const int> fds = {}) const {
     return os::send_packet(socket_, packet, fds);

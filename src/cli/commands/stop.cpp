@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "cli/commands/commands.hpp"
 #include "client/client.hpp"
 
@@ -13,10 +15,7 @@ std::optional<typename Request::Reply> ask(Connection& connection, const Request
   return decode_reply<typename Request::Reply>(answer.packet);
 }
 
-}  // namespace
-
-int run_stop(const Arguments& arguments) {
-  detail::Client client(running_daemon(arguments));
+void stop(detail::Client& client, bool force) {
   const os::Deadline deadline(std::chrono::seconds(120));
   // A server that dies while it stops is started again. A new daemon is not the one that was meant.
   for (std::optional<Id> meant; !deadline.passed();) {
@@ -24,16 +23,28 @@ int run_stop(const Arguments& arguments) {
     try {
       connection = client.connect();
     } catch (const NotFound&) {
-      return 0;
+      return;
     }
     const auto status = ask(*connection, protocol::Status{}, deadline);
     if (!status) continue;
-    if (meant.value_or(status->daemon) != status->daemon) return 0;
+    if (meant.value_or(status->daemon) != status->daemon) return;
     meant = status->daemon;
-    ask(*connection, protocol::Stop{arguments.force}, deadline);
+    ask(*connection, protocol::Stop{force}, deadline);
     connection->wait_for_hang_up(deadline);
   }
   fail<Timeout>("the daemon in {} has not stopped", quote(client.directory().native()));
+}
+
+}  // namespace
+
+int run_stop(const Arguments& arguments) {
+  detail::Client client(running_daemon(arguments));
+  stop(client, arguments.force);
+  // A daemon that is told to stop does this itself, but this one may have been killed.
+  const protocol::Directory directory = protocol::open_directory(client.directory(), false);
+  if (directory.fd && !os::connect_at(directory.fd, protocol::socket_name))
+    ::unlinkat(directory.fd.get(), protocol::limits_mark_name, 0);
+  return 0;
 }
 
 }  // namespace tensorshm::cli
