@@ -45,6 +45,11 @@ inline std::optional<Device> to_device(std::optional<std::string_view> device) {
   return device ? std::optional(parse_device(*device)) : std::nullopt;
 }
 
+/// A write to a private page does no harm, so frameworks that ignore "read-only" get those.
+inline Access to_access(bool writable, bool may_write) {
+  return writable ? Access::write : may_write ? Access::copy_on_write : Access::read;
+}
+
 inline StreamRef to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
 
 /// Throws NotFound, also for a key that is no str.

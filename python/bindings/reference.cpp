@@ -31,6 +31,12 @@ void bind_reference(nb::module_& module) {
     return is_in_a_mapping(reinterpret_cast<const void*>(address));
   });
   module.def("find_reference", reference_to);
+  module.def("open_held", [](const Store& store, std::string_view name, const nb::bytes& identity,
+                             bool writable, bool may_write) {
+    const Id id = to_id(identity);
+    const Unlocked unlocked;
+    return open_held(store, name, id, to_access(writable, may_write));
+  });
   module.def("copy_descriptors",
              [](const Store& store, std::string_view name, const nb::bytes& identity) {
                const Id id = to_id(identity);
@@ -42,8 +48,7 @@ void bind_reference(nb::module_& module) {
                const std::filesystem::path directory = to_path(encoded);
                const Id id = to_id(identity);
                const Unlocked unlocked;
-               return open_descriptors(directory, name, id, fds,
-                                       writable ? Access::write : Access::copy_on_write);
+               return open_descriptors(directory, name, id, fds, to_access(writable, true));
              });
   module.def("bytes_at", bytes_at);
 }

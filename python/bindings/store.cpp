@@ -13,11 +13,6 @@ namespace {
 using namespace nb::literals;
 using Version = std::optional<std::uint64_t>;
 
-// A write to a private page does no harm, so frameworks that ignore "read-only" get those.
-Access to_access(bool writable, bool may_write) {
-  return writable ? Access::write : may_write ? Access::copy_on_write : Access::read;
-}
-
 template <class Work>
 auto with_key(nb::handle key, const Work& work) {
   try {

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Protocol
 
 from . import _core
 from ._arguments import stream_handle
-from ._errors import Conflict, Error
+from ._errors import Conflict, Error, NotFound
 from ._frameworks import Framework, FrameworkName, framework_named
 from ._mapping import TensorMapping
 
@@ -15,7 +15,9 @@ from ._mapping import TensorMapping
 class _Origin(Protocol):
     """What an entry needs of its store, to be opened again."""
 
-    def get(self, name: str, *, framework: FrameworkName, writable: bool) -> Entry: ...
+    _native: _core.Store
+
+    def __contains__(self, name: str) -> bool: ...
 
 
 class Entry(TensorMapping[_core.Entry]):
@@ -60,7 +62,7 @@ class Entry(TensorMapping[_core.Entry]):
                 self._store, self.name, self.version, native.identity(), "torch", False
             ) as anew:
                 return dict(anew.items())
-        except Error:  # It has lost its name, so only this mapping is left.
+        except Error:  # The daemon no longer has it, so only this mapping is left.
             clones = {_place(it): it for it in tensors.values() if it.is_cpu}
             clones = {place: it.clone() for place, it in clones.items()}
             return {key: clones.get(_place(it), it) for key, it in tensors.items()}
@@ -82,14 +84,14 @@ def _reopen(
     framework: FrameworkName,
     writable: bool,
 ) -> Entry:
-    entry = store.get(name, framework=framework, writable=writable)
-    if entry._open().identity() != identity:
-        entry.close()
-        raise Conflict(
-            f"{name!r} was pickled at version {version} and has since been replaced or moved; "
-            "pass the name, to open whichever is current"
+    chosen = framework_named(framework)
+    if (native := _core.open_held(store._native, name, identity, writable, chosen.may_write)) is None:
+        kind, fate = (Conflict, "replaced or moved") if name in store else (NotFound, "removed")
+        raise kind(
+            f"{name!r} was pickled at version {version}, which has since been {fate}, and nobody "
+            "holds it; keep the entry open until it is unpickled, or pass the name"
         )
-    return entry
+    return Entry(native, chosen, store, writable)
 
 
 class Draft(TensorMapping[_core.Draft]):

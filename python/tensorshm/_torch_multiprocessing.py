@@ -38,7 +38,7 @@ def _close_all(descriptors: list[int]) -> None:
 
 
 def _open_version(reference: _Reference, offered: list[Any]) -> _core.Entry:
-    """By its name, or if it has lost that, from the descriptors that the sender has kept."""
+    """From the daemon, or if that no longer has it, from the descriptors that the sender has kept."""
     directory, name, identity, writable = reference
     descriptors: list[int] = []
     try:
@@ -46,8 +46,8 @@ def _open_version(reference: _Reference, offered: list[Any]) -> _core.Entry:
         with contextlib.suppress(OSError, EOFError, multiprocessing.ProcessError):
             descriptors.extend(it.detach() for it in offered)
         with contextlib.suppress(NotFound, Conflict, PermissionDenied):
-            entry = _store_in(directory).get(name, 0, writable, True)
-            if entry.identity() == identity:
+            entry = _core.open_held(_store_in(directory), name, identity, writable, True)
+            if entry is not None:
                 return entry
         if len(descriptors) == len(offered):
             return _core.open_descriptors(*reference, descriptors)

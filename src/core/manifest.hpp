@@ -34,6 +34,8 @@ struct Region {
   /// memory while anybody has that open.
   bool has_token = false;
 
+  /// It is a framework's own allocation, and not the store's.
+  bool is_foreign() const { return raw && !has_token; }
   std::size_t segment_count() const {
     if (raw) return has_token ? 1 : 0;
     return bytes == 0 ? 0 : (bytes - 1) / segment_bytes + 1;

@@ -5,12 +5,14 @@
 #include "daemon/entries/records.hpp"
 #include "daemon/groups/records.hpp"
 #include "daemon/server/endpoint.hpp"
+#include "daemon/server/reservations.hpp"
 
 namespace tensorshm::daemon {
 namespace {
 
-using AllRecords = decltype(std::tuple_cat(std::tuple<OptionsRecord, StartRecord, EndpointRecord>(),
-                                           EntryRecords(), ChannelRecords(), GroupRecords()));
+using AllRecords = decltype(std::tuple_cat(
+    std::tuple<OptionsRecord, StartRecord, EndpointRecord, ReservationRecord>(), EntryRecords(),
+    ChannelRecords(), GroupRecords()));
 
 template <class T>
 HandoverFormat check_as(const Record& record) {

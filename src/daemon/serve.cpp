@@ -38,7 +38,10 @@ ServeOptions restore_options(const std::filesystem::path& directory, const Repli
   return options;
 }
 
-void raise_descriptor_limit() {
+/// The standby inherits all of this.
+void prepare_process() {
+  std::signal(SIGCHLD, SIG_IGN);  // So that no partner lingers as a zombie.
+  for (const int from_the_log : {SIGPIPE, SIGXFSZ}) std::signal(from_the_log, SIG_IGN);
   rlimit limit{};
   ::getrlimit(RLIMIT_NOFILE, &limit);
   limit.rlim_cur = limit.rlim_max;
@@ -54,10 +57,13 @@ class Server {
         signals_(events_, catch_stop_signals(), [this] { signalled_ = true; }),
         standby_(events_, state, options.directory, std::move(standby)),
         service_(events_, state, standby_, options.limits),
-        endpoint_(events_, state, options.directory, options.group,
-                  [this](os::Fd& socket, const std::optional<Error>& refusal) {
-                    service_.connections().admit(socket, refusal);
-                  }) {
+        endpoint_(
+            events_, state,
+            {options.directory, options.group, !options.limits.empty(), !options.idle_exit},
+            [this](os::Fd& socket, const std::optional<Error>& refusal) {
+              service_.connections().admit(socket, refusal);
+            },
+            [this] { return service_.connections().size() != 0; }) {
     if (foreground_) foreground_watch_.emplace(events_, foreground_, [this] { on_foreground(); });
   }
 
@@ -69,7 +75,7 @@ class Server {
     os::Clock::time_point last_used = os::Clock::now();
     milliseconds standby_pause = replacement_delay;
     while (!signalled_ && !service_.stop_requested() &&
-           (!endpoint_.orphaned() || service_.connections().size() != 0)) {
+           (!endpoint_.is_abandoned() || service_.connections().size() != 0)) {
       const bool was_idle = idle_exit_ && service_.idle();
       std::optional<milliseconds> pause;
       if (was_idle)
@@ -84,6 +90,7 @@ class Server {
       if (!lacks_standby || standby_.pid()) continue;
       standby_pause = standby_.replace() ? replacement_delay : milliseconds(1000);
     }
+    if (service_.stop_requested()) endpoint_.mark_limits(false);
     standby_.dismiss();
     report(Report::stopped);
     os::log([] { return "stopped"; });
@@ -117,8 +124,7 @@ class Server {
 }  // namespace
 
 void serve(const ServeOptions& options, const std::function<void()>& on_ready) {
-  raise_descriptor_limit();
-  std::signal(SIGCHLD, SIG_IGN);  // So that no partner lingers as a zombie. They inherit both.
+  prepare_process();
   ReplicatedState state;
   save_options(options, state);
   Server server(options, state, {});
@@ -136,6 +142,7 @@ void take_over(const std::filesystem::path& directory, int handover_fd) {
     os::send_packet(*inheritance.partner.socket, "ok");
     return;
   }
+  prepare_process();
   ReplicatedState state(std::move(inheritance.records));
   Server(restore_options(directory, state), state, std::move(inheritance.partner))
       .run(inheritance.duty == Duty::upgraded_server);

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "os/memfd.hpp"
 #include "os/process.hpp"
 #include "os/wait.hpp"
 
@@ -24,11 +25,14 @@ Service::Service(os::EventLoop& events, ReplicatedState& state, StandbyLink& sta
       id_(os::random_id()),
       started_{id_, os::Clock::now().time_since_epoch().count()},
       context_(events, state, std::move(limits)),
-      connections_(events, context_.router, [this] { entries_.sweep(); }),
+      connections_(events, context_.router),
       entries_(context_, connections_, standby),
       channels_(context_),
       groups_(context_) {
   context_.router.on(*this, &Service::room);
+  context_.router.on(*this, &Service::reserve);
+  context_.router.on(*this, &Service::usage);
+  context_.router.offer(protocol::account_feature);
   context_.router.on(*this, &Service::status);
   context_.router.on(*this, &Service::restart);
   context_.router.on(*this, &Service::stop);
@@ -43,8 +47,24 @@ bool Service::idle() const {
 }
 
 void Service::room(Call& call, const protocol::Room& room) {
-  context_.account.check_room(room.regions);
+  context_.account.check_room({room.regions});
   call.session.reply(protocol::Nothing{});
+}
+
+void Service::reserve(Call& call, const protocol::Reserve& reserve) {
+  os::Fd witness = call.take_last_fd();
+  if (!os::is_sealed(witness)) fail<FormatError>("a reservation needs a sealed memfd");
+  context_.account.check_room({reserve.regions});
+  context_.reservations.add(reserve.id, {reserve.regions}, os::share(std::move(witness)));
+  context_.state.commit(ReplicatedState::Wait::no);
+  call.session.reply(protocol::Reserve::Reply{});
+}
+
+void Service::usage(Call& call, const protocol::Usage& usage) {
+  const auto reply = [this, id = call.id, body = context_.account.usage()] {
+    if (Session* session = connections_.find(id)) session->reply(body);
+  };
+  usage.waits_for_freeing ? context_.closer.after_all(reply) : reply();
 }
 
 void Service::status(Call& call, const protocol::Status& /*status*/) {
@@ -70,15 +90,27 @@ void Service::restart(Call& call, const protocol::Restart& restart) {
   if (call.session.user() != ::geteuid()) {
     fail<PermissionDenied>("only user {}, who runs the daemon, can restart it", ::geteuid());
   }
-  if (restart.server == id_) {
-    context_.state.commit();
-    standby_.upgrade(program, check_records(context_.state.records()));
-  }
+  if (restart.server == id_) upgrade(program);
   if (!is_this_program(program)) {
     fail<Conflict>("the server ended during the restart, and release {} goes on with nothing lost",
                    TENSORSHM_RELEASE);
   }
   call.session.reply(protocol::Nothing{});
+}
+
+void Service::upgrade(const os::Fd& program) {
+  context_.state.commit();
+  ReplicatedState::Records records = context_.state.records();
+  try {
+    standby_.upgrade(program, check_records(records), records);
+  } catch (const Unsupported&) {
+    // The first release has no reservations, and nothing that was stored is lost with them.
+    const auto is_reservation = [](const auto& item) {
+      return item.first.starts_with(ReservationRecord::prefix);
+    };
+    if (std::erase_if(records, is_reservation) == 0) throw;
+  }
+  standby_.upgrade(program, check_records(records), records);
 }
 
 void Service::stop(Call& call, const protocol::Stop& stop) {

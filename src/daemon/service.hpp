@@ -24,8 +24,11 @@ class Service {
 
  private:
   void room(Call& call, const protocol::Room& room);
+  void reserve(Call& call, const protocol::Reserve& reserve);
+  void usage(Call& call, const protocol::Usage& usage);
   void status(Call& call, const protocol::Status& status);
   void restart(Call& call, const protocol::Restart& restart);
+  [[noreturn]] void upgrade(const os::Fd& program);
   void stop(Call& call, const protocol::Stop& stop);
 
   StandbyLink& standby_;

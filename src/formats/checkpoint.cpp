@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "core/fail.hpp"
+#include "core/hash.hpp"
 #include "core/text.hpp"
 #include "formats/aliases.hpp"
 #include "formats/json.hpp"
@@ -166,16 +167,13 @@ class Assembler {
   std::unordered_map<const StoredTensor*, std::size_t> first_;
 };
 
-// FNV-1a: stamps are compared between releases, so the hash must not be the standard library's.
 std::string stamp_of(const std::deque<InputFile>& files, bool strict = false) {
-  std::uint64_t hash = 0xCBF29CE484222325;
+  std::string stamps;
   for (const InputFile& file : files) {
-    const std::string& stamp = strict ? file.strict_stamp() : file.stamp();
-    for (const char byte : fmt::format("{} {}\n", file.path().native(), stamp)) {
-      hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
-    }
+    stamps +=
+        fmt::format("{} {}\n", file.path().native(), strict ? file.strict_stamp() : file.stamp());
   }
-  return fmt::format("{:016x}", hash);
+  return fmt::format("{:016x}", stable_hash(stamps));
 }
 
 }  // namespace

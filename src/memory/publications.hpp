@@ -17,5 +17,7 @@ void keep_while_leased(os::Fd manifest, std::shared_ptr<void> owners,
 
 /// Lets go of the owners whose time has come. A background thread does so too, a little later.
 TENSORSHM_API void release_unheld_publications();
+/// The same at a bounded cost: it looks at the newest, and at a few of the others in turn.
+void release_some_unheld_publications();
 
 }  // namespace tensorshm

@@ -2,8 +2,10 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,8 +17,31 @@
 
 namespace tensorshm::os {
 
+namespace {
+
+std::atomic<std::int64_t> open_count{0};
+thread_local const std::function<void(Fd)>* slow_closer = nullptr;
+
+bool may_close_slowly(int fd, const struct stat& status) {
+  // A GPU's segment tells no size. The spare descriptors are on /dev/null.
+  if (S_ISCHR(status.st_mode)) return status.st_rdev != makedev(1, 3);
+  // A lease is read-only, and must end when it is closed.
+  return std::cmp_greater(status.st_blocks * S_BLKSIZE, SlowCloses::quick_bytes) &&
+         (::fcntl(fd, F_GETFL) & O_ACCMODE) != O_RDONLY;
+}
+
+}  // namespace
+
+SlowCloses::SlowCloses(std::function<void(Fd)> close_later)
+    : close_later_(std::move(close_later)),
+      outer_(std::exchange(slow_closer, close_later_ ? &close_later_ : nullptr)) {}
+
+SlowCloses::~SlowCloses() { slow_closer = outer_; }
+
 Fd::Fd(int fd) noexcept : fd_(fd) {
-  if (fd_ >= 0) drop_in_children(fd_, true);
+  if (fd_ < 0) return;
+  drop_in_children(fd_, true);
+  ++open_count;
 }
 
 Fd::~Fd() {
@@ -25,13 +50,18 @@ Fd::~Fd() {
   const int saved_errno = errno;
   auto lock = block_fork();
   drop_in_children(fd_, false);
+  --open_count;
   // The last close of a large segment takes a long time, and must not hold up other threads. A
   // child that is forked in between would keep the file, so the lock is held for all else.
   struct stat status{};
   if (::fstat(fd_, &status) == 0 && !S_ISSOCK(status.st_mode) && !S_ISFIFO(status.st_mode)) {
     lock.unlock();
   }
-  ::close(fd_);
+  if (slow_closer != nullptr && may_close_slowly(fd_, status)) {
+    (*slow_closer)(Fd(fd_));
+  } else {
+    ::close(fd_);
+  }
   errno = saved_errno;
 }
 
@@ -41,6 +71,12 @@ std::uint64_t Fd::size_bytes() const {
   struct stat status{};
   if (::fstat(fd_, &status) != 0) throw_errno("find a file's size");
   return static_cast<std::uint64_t>(status.st_size);
+}
+
+std::uint64_t Fd::allocated_bytes() const noexcept {
+  struct stat status{};
+  ::fstat(fd_, &status);
+  return static_cast<std::uint64_t>(status.st_blocks) * S_BLKSIZE;
 }
 
 std::size_t Fd::read_at(std::uint64_t offset, std::span<std::byte> out) const {
@@ -102,6 +138,13 @@ bool has_hung_up(const Fd& fd) noexcept {
 }
 
 Fd open_spare() { return Fd(::open("/dev/null", O_RDONLY | O_CLOEXEC)); }
+
+DescriptorRoom descriptor_room() {
+  rlimit allowed{};
+  ::getrlimit(RLIMIT_NOFILE, &allowed);
+  const auto limit = static_cast<std::int64_t>(std::min<rlim_t>(allowed.rlim_cur, 1 << 30));
+  return {limit, limit - open_count - (STDERR_FILENO + 1)};
+}
 
 void check_descriptors_left(std::string_view action, std::size_t count) {
   std::vector<Fd> taken(count);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <span>
@@ -33,6 +34,8 @@ class Fd {
   /// A path that opens the same file, however long its real path is, or if it has none.
   std::string path() const;
   std::uint64_t size_bytes() const;
+  /// What its pages take, which is less than its size while some have never been touched.
+  std::uint64_t allocated_bytes() const noexcept;
   /// Fills `out` unless the file ends first, and returns how much it read.
   std::size_t read_at(std::uint64_t offset, std::span<std::byte> out) const;
   void write_at(std::uint64_t offset, std::span<const std::byte> bytes) const;
@@ -40,6 +43,23 @@ class Fd {
  private:
   int fd_ = -1;
   ForkStamp stamp_;
+};
+
+/// While one exists, an Fd that is destroyed on this thread goes to `close_later` if its last close
+/// may be slow. With no function, they are closed on the spot again.
+class SlowCloses {
+ public:
+  /// Freeing this much takes about a millisecond.
+  static constexpr std::uint64_t quick_bytes = 4 << 20;
+
+  explicit SlowCloses(std::function<void(Fd)> close_later);
+  SlowCloses(const SlowCloses&) = delete;
+  SlowCloses& operator=(const SlowCloses&) = delete;
+  ~SlowCloses();
+
+ private:
+  std::function<void(Fd)> close_later_;
+  const std::function<void(Fd)>* outer_;
 };
 
 /// For a descriptor with several owners, such as a record, a reply in progress and a watch.
@@ -65,6 +85,13 @@ bool has_hung_up(const Fd& fd) noexcept;
 
 /// A descriptor to give up when they have run out. Empty if they have already.
 Fd open_spare();
+
+/// The process's limit, and how far its Fds are below that.
+struct DescriptorRoom {
+  std::int64_t limit = 0;
+  std::int64_t left = 0;
+};
+DescriptorRoom descriptor_room();
 
 /// Throws, as `action` would, if fewer than `count` are left.
 void check_descriptors_left(std::string_view action, std::size_t count = 1);

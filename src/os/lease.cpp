@@ -22,9 +22,17 @@ struct flock lock_request(short type, std::optional<std::uint64_t> byte) {
 
 Fd take_lease(const Fd& file, std::uint64_t number) {
   Fd lease = checked_fd(::open(file.path().c_str(), O_RDONLY | O_CLOEXEC), "take a lease");
-  struct flock lock = lock_request(F_RDLCK, number);
-  if (::fcntl(lease.get(), F_OFD_SETLK, &lock) != 0) throw_errno("lock a lease");
+  make_lease(lease, number);
   return lease;
+}
+
+Fd reopen(const Fd& file) {
+  return checked_fd(::open(file.path().c_str(), O_RDWR | O_CLOEXEC), "open shared memory");
+}
+
+void make_lease(const Fd& open, std::uint64_t number) {
+  struct flock lock = lock_request(F_RDLCK, number);
+  if (::fcntl(open.get(), F_OFD_SETLK, &lock) != 0) throw_errno("lock a lease");
 }
 
 void end_lease(const Fd& lease) noexcept {

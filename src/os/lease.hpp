@@ -13,6 +13,11 @@ namespace tensorshm::os {
 
 Fd take_lease(const Fd& file, std::uint64_t number);
 
+/// Another open of the file, for writing too, which holds no lease.
+Fd reopen(const Fd& file);
+/// Makes an open that exists a lease, for every descriptor and mapping that it has.
+void make_lease(const Fd& open, std::uint64_t number);
+
 /// Ends the leases of this open, and keeps the descriptor.
 void end_lease(const Fd& lease) noexcept;
 

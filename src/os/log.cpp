@@ -1,6 +1,7 @@
 #include "os/log.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <array>
@@ -40,12 +41,15 @@ bool is_logging() noexcept { return log_target() != nullptr; }
 void write_log(std::string_view message) noexcept {
   const int saved_errno = errno;
   const bool to_stderr = std::string_view(log_target()) == "1";
-  const int fd = to_stderr ? STDERR_FILENO
-                           : ::open(log_target(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
+  constexpr int flags = O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC | O_NONBLOCK;
+  const int fd = to_stderr ? STDERR_FILENO : ::open(log_target(), flags, 0600);
   try {
     const std::string line =
         fmt::format("{} tensorshm[{}] {}\n", time_now(), ::getpid(), printable(message));
-    [[maybe_unused]] const ssize_t written = ::write(fd, line.data(), line.size());
+    // A full pipe would stop this thread, and a broken one would end the process.
+    if (pollfd state{fd, POLLOUT, 0}; ::poll(&state, 1, 0) == 1 && state.revents == POLLOUT) {
+      [[maybe_unused]] const ssize_t written = ::write(fd, line.data(), line.size());
+    }
   } catch (const std::exception&) {
     // A log must not change what the program does.
   }

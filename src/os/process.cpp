@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
-#include <cstdlib>
 #include <system_error>
 
 #include "core/text.hpp"
@@ -17,21 +16,6 @@
 #include "os/system_error.hpp"
 
 namespace tensorshm::os {
-namespace {
-
-std::optional<std::uint64_t> sum_of_fields(const char* path,
-                                           std::initializer_list<std::string_view> fields) {
-  const std::string report = read_small_file(path, 4096);
-  std::uint64_t sum = 0;
-  for (const std::string_view field : fields) {
-    const std::size_t at = report.find(field);
-    if (at == std::string::npos) return std::nullopt;
-    sum += std::strtoull(report.c_str() + at + field.size(), nullptr, 10);
-  }
-  return sum;
-}
-
-}  // namespace
 
 Id random_id() {
   Id id{};
@@ -54,18 +38,6 @@ unsigned processor_count() {
   cpu_set_t allowed;
   if (::sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
   return std::max(1U, std::thread::hardware_concurrency());
-}
-
-std::optional<std::uint64_t> available_memory_bytes() {
-  const auto kibibytes = sum_of_fields("/proc/meminfo", {"MemAvailable:", "SwapFree:"});
-  if (!kibibytes) return std::nullopt;
-  // In a container, this is its own control group. "max" reads as 0.
-  const std::uint64_t limit =
-      std::strtoull(read_small_file("/sys/fs/cgroup/memory.max", 32).c_str(), nullptr, 10);
-  if (limit == 0) return *kibibytes * 1024;
-  const std::uint64_t unreclaimable =
-      sum_of_fields("/sys/fs/cgroup/memory.stat", {"anon ", "shmem "}).value_or(0);
-  return std::min(*kibibytes * 1024, limit - std::min(limit, unreclaimable));
 }
 
 std::optional<bool> has_private_pages(std::span<const std::byte> range) {

@@ -19,9 +19,6 @@ std::string command_line();
 /// How many processors this process may run on.
 unsigned processor_count();
 
-/// Host memory that can still be had without the kernel killing someone, if that can be found out.
-std::optional<std::uint64_t> available_memory_bytes();
-
 /// Whether a page of a copy-on-write mapping has been written to, if that can be found out.
 std::optional<bool> has_private_pages(std::span<const std::byte> range);
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -47,6 +48,9 @@ enum class Type : std::uint16_t {
   next_group = 21,
   room = 22,
   features = 23,
+  reserve = 24,
+  usage = 25,
+  get_held = 26,
 };
 
 inline constexpr Type last_frozen_type = Type::room;
@@ -132,6 +136,22 @@ struct Wait : Get {
   static constexpr Type type = Type::wait;
 };
 
+/// A Get of one version, which need no longer have the name if somebody still holds it. The reply's
+/// version is 0 if it has gone.
+struct GetHeld {
+  static constexpr Type type = Type::get_held;
+  static constexpr bool extensible = true;
+  static std::string_view feature() { return "old versions"; }
+  struct Reply {
+    static constexpr bool extensible = true;
+    Current found;
+    static auto fields(auto& self) { return std::tie(self.found); }
+  };
+  std::string name;
+  Id id{};
+  static auto fields(auto& self) { return std::tie(self.name, self.id); }
+};
+
 /// Names a mutation, so that a retry after a lost reply is not applied twice.
 struct RequestId {
   Id client{};
@@ -178,7 +198,7 @@ struct Publish {
   }
 };
 
-/// Fails if the regions would pass one of the daemon's limits. It reserves nothing.
+/// Fails if the regions would pass one of the daemon's limits. Unlike Reserve, it keeps no room.
 struct Room {
   static constexpr Type type = Type::room;
   using Reply = Nothing;

@@ -1,26 +1,51 @@
 #include "store/draft.hpp"
 
 #include "backend/devices.hpp"
+#include "client/account.hpp"
 #include "memory/staging_buffer.hpp"
+#include "os/host_memory.hpp"
 #include "store/provenance.hpp"
 
 namespace tensorshm {
 
 Unpublished::Unpublished(const Store& store, std::string_view name, Manifest layout,
-                         const PutOptions& options)
+                         const PutOptions& options, Lifetime lifetime)
     : publisher_(store, name, options),
       version_(MappedVersion::make(store.directory(), name, std::move(layout), true)) {
   ManifestSummary& summary = version_->manifest.summary;
   complete_summary(summary, options);
-  publisher_.check_room(summary);
-  version_->usage.quiet = true;  // If an allocation fails, the others go before the error.
-  for (Region& region : summary.regions) {
+  std::uint64_t bytes = 0;
+  for (std::size_t i = 0; i < summary.regions.size(); ++i) {
+    Region& region = summary.regions[i];
     if (region.bytes != 0 && !options.transient)
       check_outlives_creator(backend_for(region), "an entry");
-    region.id = summary.own_region_id(segments_.size());
-    version_->add(Mapping::create(backend_for(region), region, segments_.emplace_back()));
+    region.id = summary.own_region_id(i);
+    bytes += region.bytes;
+  }
+  // A small put would take twice as long, and is counted in a moment anyway.
+  constexpr std::uint64_t not_worth_reserving_bytes = 2 << 20;
+  detail::Client& client = *detail::Client::of(store);
+  if (bytes > (lifetime == Lifetime::one_call ? not_worth_reserving_bytes : 0))
+    version_->reservation = reserve_memory(client, summary.id, summary.regions);
+  version_->usage.quiet = true;  // If an allocation fails, the others go before the error.
+  for (Region& region : summary.regions) {
+    std::vector<os::Fd>& segments = segments_.emplace_back();
+    try {
+      version_->add(Mapping::create(backend_for(region), region, segments));
+    } catch (const OutOfMemory&) {
+      // The daemon may still have an old version whose last holder has just let go.
+      if (!wait_for_freeing(client)) throw;
+      version_->add(Mapping::create(backend_for(region), region, segments));
+    }
   }
   version_->usage.quiet = false;
+}
+
+void Unpublished::allocate_host_pages() const {
+  for (std::size_t i = 0; i < segments_.size(); ++i) {
+    if (version_->mappings[i]->has_host_memory())
+      std::ranges::for_each(segments_[i], os::allocate_pages);
+  }
 }
 
 Response<protocol::Publish> Unpublished::publish(const protocol::Publish& request) {
@@ -40,12 +65,14 @@ std::uint64_t Unpublished::publish_and_unmap(const protocol::Publish& request) {
 
 std::uint64_t Unpublished::publish_and_hold() {
   const bool writable = version_->manifest.summary.writable;
+  allocate_host_pages();
   version_->writable = writable;
   for (std::size_t i = 0; i < segments_.size(); ++i) {
     Mapping::seal(version_->mappings[i], segments_[i], writable);
   }
   const Response<protocol::Publish> response = publish({.wants_lease = true});
   MappedVersion::hold(version_, response.fds);
+  version_->reservation = {};
   return response.body.version;
 }
 
@@ -63,7 +90,8 @@ Draft detail::DraftState::make_draft(Unpublished unpublished) {
 
 Draft create_slots(const Store& store, std::string_view name, std::span<const Slot> slots,
                    const PutOptions& options) {
-  return detail::DraftState::make_draft({store, name, lay_out(slots), options});
+  return detail::DraftState::make_draft(
+      {store, name, lay_out(slots), options, Unpublished::Lifetime::draft});
 }
 
 std::uint64_t detail::DraftState::commit(std::optional<StreamRef> stream) {

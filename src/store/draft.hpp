@@ -20,9 +20,12 @@ struct PutDetails {
 /// The memory of a version that is not yet published. put, create, load and move each fill one.
 class Unpublished {
  public:
-  /// Checks the name and the options, and allocates the regions, with undefined content.
-  Unpublished(const Store& store, std::string_view name, Manifest layout,
-              const PutOptions& options);
+  enum class Lifetime : std::uint8_t { one_call, draft };
+
+  /// Checks the name and the options, and reserves and allocates the regions, with undefined
+  /// content.
+  Unpublished(const Store& store, std::string_view name, Manifest layout, const PutOptions& options,
+              Lifetime lifetime = Lifetime::one_call);
 
   /// Allocates, and copies `tensors` in after the work on `stream`.
   static Unpublished copy_of(const Store& store, StreamRef stream, std::string_view name,
@@ -30,6 +33,8 @@ class Unpublished {
                              const PutDetails& details = {});
 
   const std::shared_ptr<MappedVersion>& version() const { return version_; }
+  /// Has this process charged for every page now, also for those that it never writes.
+  void allocate_host_pages() const;
   /// See Provenance.
   void set_mark(std::string mark) { mark_ = std::move(mark); }
 
@@ -52,7 +57,8 @@ TENSORSHM_API std::uint64_t put_with(const Store& store, StreamRef stream, std::
                                      const NamedViews& tensors, const PutOptions& options,
                                      const PutDetails& details);
 
-/// As Store::create, with each tensor's device and tie given.
+/// As Store::create, with each tensor's device and tie given. The caller is about to write it all,
+/// so it takes host pages only as they are touched.
 TENSORSHM_API Draft create_slots(const Store& store, std::string_view name,
                                  std::span<const Slot> slots, const PutOptions& options);
 

@@ -1,7 +1,7 @@
 #include "store/listing.hpp"
 
 #include "backend/devices.hpp"
-#include "client/client.hpp"
+#include "client/account.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
 #include "os/memfd.hpp"
@@ -100,7 +100,10 @@ void wait_for_holders(const Store& store, std::string_view name, std::uint64_t v
     for_each_listed(store, name, collect, deadline.left());
     return holders.empty();
   };
-  if (os::poll_until(deadline, released)) return;
+  if (os::poll_until(deadline, released)) {
+    wait_for_freeing(*detail::Client::of(store), deadline.left());
+    return;
+  }
   fail<Timeout>("{} is removed, but after {} s its memory is still held by process {}", quote(name),
                 timeout.count(), describe_holders(holders));
 }

@@ -54,12 +54,9 @@ const OriginFinder::Span* OriginFinder::find_span(Candidate& candidate, const st
 std::optional<MemoryOrigin> OriginFinder::find_in_entries(const std::byte* begin,
                                                           const std::byte* end,
                                                           bool has_own_claim) {
-  if (!candidates_) {
-    candidates_.emplace();
-    for (auto& version : held_versions()) candidates_->push_back({std::move(version)});
-  }
   const Candidate* nameless = nullptr;
-  for (Candidate& candidate : *candidates_) {
+  for (const auto& held : held_versions_near(begin)) {
+    Candidate& candidate = candidates_.try_emplace(held.get(), Candidate{held}).first->second;
     const MappedVersion& version = *candidate.version;
     const bool is_near = std::ranges::any_of(version.mappings, [&](const auto& it) {
       return it->range().data() <= begin && begin < it->range().data() + it->range().size();

@@ -50,7 +50,7 @@ class OriginFinder {
   bool is_named(Candidate& candidate);
 
   detail::Client& client_;
-  std::optional<std::vector<Candidate>> candidates_;
+  std::map<const MappedVersion*, Candidate> candidates_;
   std::map<RawHandle, Id> raw_ids_;
 };
 

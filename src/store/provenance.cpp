@@ -1,5 +1,8 @@
 #include "store/provenance.hpp"
 
+#include <unistd.h>
+
+#include "os/host_memory.hpp"
 #include "os/memfd.hpp"
 #include "store/entry.hpp"
 
@@ -13,7 +16,9 @@ constexpr std::string_view marked_label = "tensorshm-manifest:";
 os::Fd seal_manifest(const Manifest& manifest, std::string_view mark) {
   const std::string label =
       mark.empty() ? "tensorshm-manifest" : fmt::format("{}{}", marked_label, mark);
-  return os::make_sealed_memfd(label.c_str(), manifest.encode());
+  const std::string encoded = manifest.encode();
+  os::check_host_room(std::max<std::size_t>(encoded.size(), ::getpagesize()));
+  return os::make_sealed_memfd(label.c_str(), encoded);
 }
 
 Provenance provenance_of(const os::Fd& manifest) {

@@ -19,11 +19,6 @@ Publisher::Publisher(const Store& store, std::string_view name, const PutOptions
   }
 }
 
-void Publisher::check_room(const ManifestSummary& summary) const {
-  constexpr std::uint64_t not_worth_asking_bytes = 64 << 20;
-  if (summary.nbytes >= not_worth_asking_bytes) client_->call(protocol::Room{summary.regions});
-}
-
 void complete_summary(ManifestSummary& summary, const PutOptions& options) {
   summary.id = os::random_id();
   summary.writable = options.writable;

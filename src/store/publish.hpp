@@ -16,9 +16,6 @@ class Publisher {
   /// Checks the name and the options, so that a call that is bound to fail does no work first.
   Publisher(const Store& store, std::string_view name, const PutOptions& options);
 
-  /// Throws OutOfMemory if it is large, and the daemon would refuse it once it is allocated.
-  void check_room(const ManifestSummary& summary) const;
-
   /// `segments` has the descriptors of each region, or none for one that a source has. The rest of
   /// `request` is filled in here.
   Response<protocol::Publish> publish(const ManifestSummary& summary, const os::Fd& manifest,

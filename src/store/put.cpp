@@ -103,7 +103,9 @@ Draft Store::create(std::string_view name, const NamedSpecs& specs,
   for (const auto& [key, spec] : specs) {
     slots.push_back({key, spec.dtype, spec.shape, spec.strides, placement});
   }
-  return create_slots(*this, name, slots, options);
+  Unpublished draft(*this, name, lay_out(slots), options, Unpublished::Lifetime::draft);
+  draft.allocate_host_pages();
+  return detail::DraftState::make_draft(std::move(draft));
 }
 
 }  // namespace tensorshm

@@ -21,6 +21,17 @@ bool has_tensor_at(const Manifest& manifest, const Reference& at) {
   return false;
 }
 
+std::optional<Fetched> fetch_held(detail::Client& client, std::string_view name, const Id& id) {
+  try {
+    auto [reply, fds] = client.call(protocol::GetHeld{std::string(name), id});
+    if (reply.found.version == 0) return std::nullopt;
+    return Fetched(reply.found, std::move(fds));
+  } catch (const Unsupported&) {
+    std::optional<Fetched> current = fetch(client, name, forever);
+    return current && current->current().id == id ? std::move(current) : std::nullopt;
+  }
+}
+
 }  // namespace
 
 bool Reference::locate(std::span<const std::shared_ptr<Mapping>> mappings,
@@ -40,7 +51,8 @@ bool Reference::locate(std::span<const std::shared_ptr<Mapping>> mappings,
 std::optional<Reference> find_reference(std::span<const std::byte> bytes) {
   if (bytes.empty()) return std::nullopt;
   // The latest is the likeliest to have its name still.
-  for (const auto versions = held_versions(); const auto& version : std::views::reverse(versions)) {
+  for (const auto versions = held_versions_near(bytes.data());
+       const auto& version : std::views::reverse(versions)) {
     const Manifest& manifest = version->manifest;
     Reference found{version->directory, version->name, manifest.summary.id, version->writable};
     if (found.locate(version->mappings, bytes) &&
@@ -52,9 +64,9 @@ std::optional<Reference> find_reference(std::span<const std::byte> bytes) {
 }
 
 std::vector<int> copy_descriptors(const Store& store, std::string_view name, const Id& id) {
-  const std::optional<Fetched> fetched = fetch(*detail::Client::of(store), name, Seconds::zero());
+  const std::optional<Fetched> fetched = fetch_held(*detail::Client::of(store), name, id);
   std::vector<int> copies;
-  if (!fetched || fetched->current().id != id) return copies;
+  if (!fetched) return copies;
   for (const os::Fd& fd : fetched->descriptors()) {
     if (copies.emplace_back(::fcntl(fd.get(), F_DUPFD_CLOEXEC, 0)) >= 0) continue;
     const int error = errno;
@@ -62,6 +74,14 @@ std::vector<int> copy_descriptors(const Store& store, std::string_view name, con
     os::throw_errno("copy a descriptor", error);
   }
   return copies;
+}
+
+std::optional<Entry> open_held(const Store& store, std::string_view name, const Id& id,
+                               Access access) {
+  const std::shared_ptr<detail::Client>& client = detail::Client::of(store);
+  std::optional<Fetched> fetched = fetch_held(*client, name, id);
+  if (!fetched) return std::nullopt;
+  return std::move(*fetched).open(client, name, access);
 }
 
 Entry open_descriptors(const std::filesystem::path& directory, std::string_view name, const Id& id,

@@ -28,8 +28,13 @@ struct Reference {
 TENSORSHM_API std::optional<Reference> find_reference(std::span<const std::byte> bytes);
 std::optional<Reference> find_in_followers(std::span<const std::byte> bytes);
 
+/// That very version, if it has the name or somebody holds it. A daemon of the first release has
+/// only current ones.
+TENSORSHM_API std::optional<Entry> open_held(const Store& store, std::string_view name,
+                                             const Id& id, Access access);
+
 /// New descriptors, which the caller must close, that keep the version whatever becomes of its
-/// name. None if the name has gone to another already.
+/// name. None where open_held() gives nothing.
 TENSORSHM_API std::vector<int> copy_descriptors(const Store& store, std::string_view name,
                                                 const Id& id);
 

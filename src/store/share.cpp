@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "memory/copy.hpp"
 #include "memory/publications.hpp"
+#include "os/host_memory.hpp"
 #include "os/lease.hpp"
 #include "os/process.hpp"
 #include "store/origins.hpp"
@@ -99,6 +100,8 @@ class SharedVersion {
       manifest.summary.regions.push_back(origin.region);
       segments.emplace_back();
       if (origin.pool) segments.back() = kept_segments_.emplace_back(origin.pool->segment)->fds;
+      if (origin.region.kind == DeviceKind::cpu)
+        std::ranges::for_each(segments.back(), os::allocate_pages);
     }
     return found->second;
   }
@@ -131,7 +134,7 @@ std::uint64_t Store::share(StreamRef stream, std::string_view name, const NamedT
                            const PutOptions& options) const {
   const Publisher publisher(*this, name, options);
   check_tensor_count(tensors.size());
-  release_unheld_publications();
+  release_some_unheld_publications();
   std::vector<TensorView> views;
   std::vector<const TensorView*> pointers;
   views.reserve(tensors.size());

@@ -1,10 +1,49 @@
 #include "store/version.hpp"
 
 #include <algorithm>
-
-#include "store/weak_list.hpp"
+#include <map>
+#include <mutex>
 
 namespace tensorshm {
+namespace {
+
+/// By the starts of their mappings, which are either the same or apart.
+class HeldVersions {
+ public:
+  void add(const std::shared_ptr<MappedVersion>& version) {
+    const std::lock_guard lock(mutex_);
+    if (by_start_.size() >= prune_at_) {
+      std::erase_if(by_start_, [](const auto& item) { return item.second.expired(); });
+      prune_at_ = 2 * by_start_.size() + 16;
+    }
+    for (const auto& mapping : version->mappings)
+      by_start_.emplace(mapping->range().data(), version);
+  }
+
+  std::vector<std::shared_ptr<MappedVersion>> near(const void* address) {
+    std::vector<std::shared_ptr<MappedVersion>> found;
+    const std::lock_guard lock(mutex_);
+    const void* start = nullptr;
+    for (auto at = by_start_.upper_bound(address); at != by_start_.begin();) {
+      if (--at; !found.empty() && at->first != start) break;
+      start = at->first;
+      if (auto version = at->second.lock()) {
+        found.push_back(std::move(version));
+      } else {
+        at = by_start_.erase(at);
+      }
+    }
+    std::ranges::reverse(found);
+    return found;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::multimap<const void*, std::weak_ptr<MappedVersion>> by_start_;
+  std::size_t prune_at_ = 0;
+};
+
+}  // namespace
 
 std::shared_ptr<MappedVersion> MappedVersion::make(const std::filesystem::path& directory,
                                                    std::string_view name, Manifest manifest,
@@ -28,7 +67,7 @@ void MappedVersion::hold(const std::shared_ptr<MappedVersion>& version,
   if (std::ranges::none_of(version->mappings, &Mapping::has_host_memory)) {
     for (os::MappedFile& lease : version->leases) lease.keep_from_children();
   }
-  os::process_wide<WeakList<MappedVersion>>().add(version);
+  os::process_wide<HeldVersions>().add(version);
 }
 
 detail::Contents::Location detail::Hold::locate(std::uint32_t region) {
@@ -36,8 +75,8 @@ detail::Contents::Location detail::Hold::locate(std::uint32_t region) {
   return {this, mapping.range().data(), mapping.backend().device(), mapping.present()};
 }
 
-std::vector<std::shared_ptr<MappedVersion>> held_versions() {
-  return os::process_wide<WeakList<MappedVersion>>().alive();
+std::vector<std::shared_ptr<MappedVersion>> held_versions_near(const void* address) {
+  return os::process_wide<HeldVersions>().near(address);
 }
 
 }  // namespace tensorshm

@@ -21,8 +21,8 @@ struct MappedVersion {
                                              bool writable);
 
   void add(std::shared_ptr<Mapping> mapping);
-  /// Keeps leases until the memory is unmapped, and lets held_versions() find `version`. Call it
-  /// once the mappings are there.
+  /// Keeps leases until the memory is unmapped, and lets held_versions_near() find `version`. Call
+  /// it once the mappings are there.
   static void hold(const std::shared_ptr<MappedVersion>& version, std::span<const os::Fd> leases);
 
   std::string directory;  ///< The store's.
@@ -31,13 +31,15 @@ struct MappedVersion {
   /// On its own manifest, and on those of the entries that it is a slice of. They outlive the
   /// mappings.
   std::vector<os::MappedFile> leases;
+  os::MappedFile reservation;                      ///< Until it is published.
   std::vector<std::shared_ptr<Mapping>> mappings;  ///< One for each region.
   std::atomic<bool> writable{false};
   Usage usage;
 };
 
-/// The published versions that this process has mapped.
-std::vector<std::shared_ptr<MappedVersion>> held_versions();
+/// Of the published versions that this process has mapped, those that may have `address`. The
+/// oldest is first.
+std::vector<std::shared_ptr<MappedVersion>> held_versions_near(const void* address);
 
 namespace detail {
 

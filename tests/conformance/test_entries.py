@@ -207,8 +207,7 @@ def test_a_store_and_an_entry_pickle_by_reference(store, rig, spawn):
     assert len(pickled) < 500
     assert spawn(reader, store.get("a")).step() == 100_000
     pickle.loads(pickle.dumps(store)).put("a", b"new")
-    with pytest.raises(tensorshm.Conflict, match="pickled at version 1"):
-        pickle.loads(pickled)
+    assert (pickle.loads(pickled).version, store.get("a").version) == (1, 2)
 
 
 def test_too_much_memory_is_refused_and_changes_nothing(store, rig):

@@ -1,7 +1,12 @@
 #include <fcntl.h>
 
+#include <list>
+
 #include "client/client.hpp"
 #include "daemon/entries/catalog.hpp"
+#include "os/host_memory.hpp"
+#include "os/lease.hpp"
+#include "os/memfd.hpp"
 #include "raw_client.hpp"
 #include "rig.hpp"
 
@@ -38,6 +43,52 @@ TEST(Catalog, VersionsGrowAcrossRemoval) {
   EXPECT_EQ(catalog.apply(protocol::Remove{{{}, 3}, "a"}).result.version, 2);
   EXPECT_THROW(catalog.apply(protocol::Remove{{{}, 4}, "a"}), NotFound);
   EXPECT_EQ(catalog.apply(publish_request(5)).result.version, 3);
+}
+
+TEST(LastVersions, RecentNamesAreExactAndOlderOnesNeverFallInBoundedMemory) {
+  constexpr std::uint64_t count = 3 * daemon::LastVersions::exact_names;
+  const auto name = [](std::uint64_t number) { return "session/" + std::to_string(number); };
+  const auto version = [](std::uint64_t number) { return number % 1000 + 1; };
+  const auto is_entry = [](const std::string& it) { return it == "live"; };
+  daemon::ReplicatedState state;
+  std::optional<daemon::LastVersions> last(std::in_place, state, is_entry);
+  last->note_version("live", 7);
+  last->note_removal("live");  // And it has been published again since.
+  for (std::uint64_t number = 0; number < count; ++number) {
+    if (number <= daemon::LastVersions::exact_names) ASSERT_EQ(last->of(name(number)), 0);
+    last->note_version(name(number), version(number));
+    last->note_removal(name(number));
+    state.commit();
+    if (number % 70'000 == 0) last.emplace(state, is_entry).restore();
+  }
+  EXPECT_EQ(last->of("live"), 7);
+  for (std::uint64_t number = 0; number < count; number += 7) {
+    const bool is_recent = count - number <= daemon::LastVersions::exact_names;
+    ASSERT_GE(last->of(name(number)), version(number));
+    ASSERT_TRUE(!is_recent || last->of(name(number)) == version(number)) << number;
+  }
+  std::size_t bytes = 0;
+  for (const auto& [key, record] : state.records()) bytes += key.size() + record.bytes.size();
+  EXPECT_LT(bytes, 4 << 20);
+}
+
+TEST(Closer, LargeFilesThatAreDroppedInPassingAreNotClosedOnTheServingThread) {
+  const auto make = [](std::uint64_t bytes) {
+    os::Fd file = os::make_memfd("segment", bytes);
+    os::allocate_pages(file);
+    return file;
+  };
+  std::vector<os::Fd> later;
+  {
+    const os::SlowCloses diverted([&](os::Fd fd) { later.push_back(std::move(fd)); });
+    const os::Fd large = make(2 * os::SlowCloses::quick_bytes);
+    make(4096);
+    os::open_spare();
+    os::take_lease(large, 0);
+    EXPECT_FALSE(os::is_leased(large));
+  }
+  ASSERT_EQ(later.size(), 1);
+  EXPECT_EQ(later[0].size_bytes(), 2 * os::SlowCloses::quick_bytes);
 }
 
 TEST(Catalog, ARetriedRequestIsAppliedOnce) {
@@ -89,7 +140,7 @@ TEST_F(StoreTest, TruncatedOversizedAndRandomMessagesGetATypedError) {
       if (greeted) client.greet();
       const bool may_be_a_later_request =
           greeted && packet.size() >= 6 && packet.size() <= os::max_packet_bytes &&
-          protocol::decode_header(packet).type > protocol::Type::features;
+          protocol::decode_header(packet).type > protocol::Type::get_held;
       EXPECT_EQ(protocol::decode_body<protocol::Failure>(client.ask(packet).bytes).code,
                 may_be_a_later_request ? ErrorCode::unsupported : ErrorCode::format);
     }
@@ -102,6 +153,31 @@ TEST_F(StoreTest, AManifestThatIsNotSealedIsRefused) {
   const std::array fds{null.get()};
   EXPECT_THROW(detail::Client::of(store)->call(publish_request(1), fds), FormatError);
   EXPECT_FALSE(store.contains("a"));
+}
+
+TEST_F(StoreTest, ClientsThatDoNotReadKeepFewDescriptorsInFlight) {
+  const Bytes bytes = pattern(10);
+  const auto ask_many = [&](const auto& request) {
+    std::list<RawClient> paused;
+    for (int i = 0; i < 200; ++i) {
+      paused.emplace_back(store).greet();
+      paused.back().send(RawClient::encoded(request));
+    }
+    return paused;
+  };
+  const auto descriptors_sent_to = [](const std::list<RawClient>& paused) {
+    std::size_t count = 0;
+    for (const RawClient& client : paused) count += client.receive().fds.size();
+    return count;
+  };
+  const auto waiters = ask_many(protocol::Wait{{"a"}});
+  ASSERT_FALSE(store.contains("a"));
+  store.put({}, "a", {{"v", view_of(bytes)}});
+  EXPECT_EQ(descriptors_sent_to(waiters), 0);
+  EXPECT_EQ(waiters.front().ask(RawClient::encoded(protocol::More{})).fds.size(), 2);
+  const auto getters = ask_many(protocol::Get{"a"});
+  EXPECT_EQ(store.get("a").version(), 1);
+  EXPECT_LE(descriptors_sent_to(getters), 256);
 }
 
 TEST_F(StoreTest, ClientsThatSayNothingOrNeverReadDelayNobody) {

@@ -33,8 +33,9 @@ TEST_F(InvariantDeathTest, APoolsBlockCannotBeTakenOrFreedTwice) {
 
 TEST_F(InvariantDeathTest, AVersionCannotBeAddedTwice) {
   daemon::ReplicatedState state;
-  daemon::MemoryAccount account({});
-  daemon::VersionTable versions(state, account);
+  os::EventLoop events;
+  daemon::Context context(events, state, {});
+  daemon::VersionTable versions(context);
   versions.add({"a", 1}, {});
   EXPECT_DEATH(versions.add({"a", 1}, {}), "published once");
 }

@@ -19,6 +19,9 @@ class RawClient {
   }
   os::Packet ask(const std::string& packet, std::span<const int> fds = {}) const {
     EXPECT_TRUE(send(packet, fds));
+    return receive();
+  }
+  os::Packet receive() const {
     os::Packet reply;
     EXPECT_TRUE(eventually([&] {
       reply = os::receive_packet(socket_);

@@ -2,30 +2,20 @@
 
 #include <gtest/gtest.h>
 
+#include "core/hash.hpp"
 #include "core/text.hpp"
 #include "daemon/channels/channel.hpp"
-#include "daemon/entries/version_table.hpp"
 #include "daemon/groups/group.hpp"
 #include "daemon/records.hpp"
 #include "daemon/server/endpoint.hpp"
 #include "fuzz/samples.hpp"
 #include "golden.hpp"
+#include "server_parts.hpp"
 
 namespace tensorshm::test {
 namespace {
 
 using fuzz::counting_from;
-
-/// The parts of a server that keep what users stored.
-struct ServerParts {
-  explicit ServerParts(daemon::ReplicatedState::Records records = {}) : state(std::move(records)) {}
-
-  daemon::ReplicatedState state;
-  os::EventLoop events;
-  daemon::Context context{events, state, {}};
-  daemon::Catalog catalog{state};
-  daemon::VersionTable versions{state, context.account};
-};
 
 void ignore_change() {}
 
@@ -245,6 +235,20 @@ TEST_F(GoldenState, ATrialRefusesAnyRecordThatItCannotReadInFull) {
     daemon::Record with_more_fds = record;
     with_more_fds.fds.resize(record.fds.size() + 1);
     expect_refused(key, with_more_fds);
+  }
+}
+
+TEST(Golden, AddedRecordsAreWrittenAsRecordedAndNeedTheSecondFormat) {
+  const daemon::RegionRecord region{
+      .id = counting_from(0x20), .bytes = 0x21, .segment_bytes = 0x22};
+  const daemon::ReservationRecord reservation{counting_from(0x10), {region}, 0x11};
+  const daemon::RemovedNamesRecord removed{{{stable_hash("name"), 0x31}}, 0x32};
+  GoldenRecords golden = expect_golden("ledger", 2,
+                                       {{"reservation/", daemon::encode_record(reservation)},
+                                        {"removed/", daemon::encode_record(removed)}});
+  for (const auto& [key, bytes] : golden) {
+    const std::vector fds(key == "removed/" ? 0 : 1, os::share(os::make_memfd("golden", 1)));
+    EXPECT_EQ(daemon::check_records({{key, {bytes, fds}}}), daemon::HandoverFormat::any_records);
   }
 }
 

@@ -6,6 +6,7 @@
 #include "protocol/channel_messages.hpp"
 #include "protocol/frame.hpp"
 #include "protocol/group_messages.hpp"
+#include "protocol/memory_messages.hpp"
 
 namespace tensorshm::fuzz {
 namespace {
@@ -186,6 +187,14 @@ std::vector<SampleMessage> samples_of(protocol::Type type) {  // NOLINT(*-functi
                         Nothing{});
     case Type::features:
       return round_trip("features", Features{}, {.names = {"first", "second"}});
+    case Type::reserve:
+      return round_trip("reserve", Reserve{.id = id, .regions = {sample_region()}});
+    case Type::usage:
+      return round_trip("usage", Usage{.waits_for_freeing = true},
+                        {.devices = {{DeviceKind::cuda, id, 5, 6}}, .limit_of_each_gpu = 7});
+    case Type::get_held:
+      return round_trip("get_held", GetHeld{.name = "entry", .id = id},
+                        {.found = {.version = 2, .id = id, .latest = 3, .moves = 4}});
     case Type::next_group:
       return round_trip("next_group", NextGroup{.prefix = "g", .after = "before"},
                         sample_group_report());

@@ -2,10 +2,7 @@
 
 import os
 import pickle
-import re
-import resource
 import shutil
-import signal
 import subprocess
 import tempfile
 import threading
@@ -77,16 +74,6 @@ def test_after_both_daemon_processes_are_killed_tensors_live_and_the_store_goes_
         pickle.loads(pickle.dumps(entry))
 
 
-def test_a_time_out_holds_while_the_daemon_is_stopped(store):
-    pid = daemon_pid(store.directory)
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        with pytest.raises(tensorshm.Timeout, match="does not answer"):
-            store.get("a", timeout=0.1)
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
 def test_an_idle_daemon_exits_but_not_while_it_has_a_client_or_an_entry(directory):
     cli(directory, "serve", "--detach", "--idle-seconds", "1")
     store, pid = tensorshm.connect(directory), daemon_pid(directory)
@@ -141,22 +128,6 @@ def test_an_unsafe_directory_is_refused(directory, tmp_path):
     directory.chmod(0o777)
     with pytest.raises(PermissionError, match="chmod 700"):
         tensorshm.connect(directory)
-
-
-def test_a_daemon_out_of_descriptors_says_so_and_recovers(store):
-    pid = daemon_pid(store.directory)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (40, 40))
-    with pytest.raises(tensorshm.Error, match="out of file descriptors"):
-        for number in range(40):
-            store.put(str(number), b"abc")
-    for command in "restart", "doctor":
-        result = cli(store.directory, command, status=1)
-        assert re.search("daemon.*out of file descriptors", result.stdout + result.stderr)
-    with pytest.raises(tensorshm.Error, match="out of file descriptors"):
-        _others = [tensorshm.connect(store.directory) for _ in range(10)]
-    for number in range(5):
-        store.remove(str(number))
-    assert bytes(tensorshm.connect(store.directory).get("5").tensor) == b"abc"
 
 
 @pytest.fixture

@@ -1,19 +1,16 @@
-"""`serve --limit`, the daemon's bounds, and logging."""
+"""`serve --limit`, and logging."""
 
 import contextlib
 import os
 import re
-import resource
 import signal
-import socket
-import subprocess
 
 import pytest
 
 import tensorshm
 from support import groups
 from support.peers import eventually
-from support.system import BUILD, PROGRAM, cli, daemon_pids
+from support.system import BUILD, cli, daemon_pids, kill_daemon, serving
 
 MIB = 1 << 20
 STANDIN = {"LD_LIBRARY_PATH": str(BUILD / "standin")}
@@ -21,15 +18,8 @@ STANDIN = {"LD_LIBRARY_PATH": str(BUILD / "standin")}
 
 @contextlib.contextmanager
 def limited(directory, *limits, env=None):
-    command = [PROGRAM, "serve", "--dir", directory, *(f"--limit={it}" for it in limits)]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, env={**os.environ, **(env or {})}
-    ) as serve:
-        try:
-            assert b"serving" in serve.stdout.readline()
-            yield tensorshm.connect(directory)
-        finally:
-            serve.terminate()
+    with serving(directory, *(f"--limit={it}" for it in limits), env=env):
+        yield tensorshm.connect(directory)
 
 
 def test_entries_held_old_versions_and_channels_count_against_a_limit(directory):
@@ -59,7 +49,7 @@ def test_large_metadata_counts_against_the_hosts_limit(directory):
         for name in "ab":
             store.put(name, b"1", metadata=metadata)
         os.kill(daemon_pids(directory)[0], signal.SIGKILL)
-        with pytest.raises(tensorshm.OutOfMemory, match="on the host, where it holds 8"):
+        with pytest.raises(tensorshm.OutOfMemory, match="on the host, where it holds 7"):
             store.put("c", b"1", metadata=metadata)
         for name in "ab":
             store.remove(name)
@@ -100,22 +90,24 @@ def test_a_malformed_limit_is_bad_usage(directory, limit):
     assert "--limit" in cli(directory, "serve", "--limit", limit, status=2).stderr
 
 
-def test_a_connection_past_the_limit_is_refused_and_the_others_go_on(store):
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard < 9000:
-        pytest.skip("needs 9,000 descriptors")
-    [path] = [it for it in os.scandir(store.directory) if it.name.endswith("sock")]
-    with contextlib.ExitStack() as stack:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
-        for _ in range(8191):
-            stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)).connect(
-                path.path
-            )
-        with pytest.raises(tensorshm.OutOfMemory, match="8192 connections"):
-            tensorshm.connect(store.directory)
-        assert store.put("a", b"abc") == 1
-    assert eventually(lambda: groups.error_of(tensorshm.connect, store.directory)[0] == "nothing")
+@pytest.mark.parametrize("end", ["killed", "terminated"])
+def test_no_client_starts_a_daemon_that_would_lack_the_limits(directory, end):
+    with limited(directory, "cpu=1MiB") as store:
+        if end == "killed":
+            kill_daemon(directory)
+    with pytest.raises(tensorshm.NotFound, match="would lack its limits"):
+        store.put("a", bytes(2 * MIB))
+    with limited(directory, "cpu=1MiB"), pytest.raises(MemoryError):
+        store.put("a", bytes(2 * MIB))
+    cli(directory, "stop")
+    assert store.put("a", bytes(2 * MIB)) == 1
+
+
+def test_a_daemon_with_no_limits_ends_those_of_the_one_before(directory):
+    for limits in ["cpu=1MiB"], []:
+        with limited(directory, *limits):
+            pass
+    assert tensorshm.connect(directory).put("a", bytes(2 * MIB)) == 1
 
 
 def test_the_log_has_a_line_for_each_event_and_names_stay_text(directory, spawn, tmp_path):

@@ -1,4 +1,4 @@
-"""Clients mix every feature under random kills and failed calls: python -m soak --help."""
+"""Clients mix every feature under a limit, kills, pauses and failed calls: python -m soak --help."""
 
 import argparse
 import os
@@ -19,6 +19,8 @@ def report(soak, before, after):
     counts = {
         **soak.progress(),
         **{f"kills: {name}": count for name, count in sorted(soak.kills.items())},
+        **{f"pauses: {name}": count for name, count in sorted(soak.pauses.items())},
+        "jobs that the limit ended": sum(it.over_limit for it in seats),
         "failed system calls": sum(it.system_faults for it in dials),
         "failed driver calls": sum(it.driver_faults for it in dials),
         "jobs that those ended": sum(it.refused for it in seats),

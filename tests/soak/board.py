@@ -26,6 +26,7 @@ class Seat(ctypes.Structure):
         ("done", ctypes.c_int64 * 32),
         ("messages", ctypes.c_int64),
         ("refused", ctypes.c_int64),
+        ("over_limit", ctypes.c_int64),
     )
 
 

@@ -40,7 +40,7 @@ class Client:
         self.lasting_contents = self.on_device(tensors, self._lasting_rig), metadata
         if self.is_steady:  # This makes the staging buffers and the lifeline that a process keeps.
             self.store.put(
-                f"warm/{number}", bytes(64 << 20), device=self.rig.device, transient=True
+                f"warm/{number}", bytes(32 << 20), device=self.rig.device, transient=True
             )
             for device in self.rig.device, "cpu":
                 self.store.move(f"warm/{number}", device)
@@ -94,10 +94,13 @@ class Client:
             self.seat.done[JOBS.index(job)] += 1
         except _RACES:
             pass
-        except tensorshm.Error:
-            if self._faults_so_far() == before:
+        except tensorshm.Error as error:
+            if "the daemon's limit" in str(error):
+                self.seat.over_limit += 1
+            elif self._faults_so_far() == before:
                 raise
-            self.seat.refused += 1
+            else:
+                self.seat.refused += 1
         if self.rig.is_gpu:
             self.rig.free_all()
 

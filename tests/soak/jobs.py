@@ -1,5 +1,7 @@
 """What a client does. Each job checks all that it reads, and may lose a race or meet a fault."""
 
+import contextlib
+import pickle
 import select
 import time
 
@@ -33,6 +35,23 @@ def create(me):
         for key, array in tensors.items():
             assert not me.rig.read(it[key]).any(), "a draft does not start zeroed"
             me.rig.write(it[key], array)
+
+
+@job
+def crowd_the_limit(me):
+    with contextlib.ExitStack() as drafts:
+        for _ in range(me.choose.choice([1] * 9 + [5])):
+            draft = me.store.create("unpublished", {"x": (32 << 20, "uint8")}, device=me.device())
+            drafts.callback(draft.close)
+
+
+@job
+def open_an_old_version(me):
+    entry = me.store.get(name := me.name())
+    with contextlib.suppress(tensorshm.NotFound):
+        me.store.remove(name)
+    assert (again := pickle.loads(pickle.dumps(entry))).version == entry.version
+    me.hold(again)
 
 
 @job
@@ -159,7 +178,9 @@ def _receive(me, mode):
                 assert message.sequence > last.get(sender, -1), "a message is out of order"
                 last[sender] = message.sequence
                 me.seat.messages += 1
-                if mode == "queue":  # So that one that came twice would be wrong.
+                if me.choose.random() < 0.05:  # It outlasts its receiver, and often its sender.
+                    me.hold(message)
+                elif mode == "queue":  # So that one that came twice would be wrong.
                     me.rig.write(message["t0"], np.full(1, 0xFFFFFFFF, np.uint32))
 
 

@@ -1,6 +1,7 @@
-"""Starts the daemon and the clients, kills them at random, and looks for hangs and leaks."""
+"""Starts the daemon and the clients, kills and pauses them, and looks for hangs and leaks."""
 
 import collections
+import contextlib
 import json
 import os
 import random
@@ -19,6 +20,10 @@ from .jobs import JOBS
 HANG_SECONDS = 60
 #: One call in so many fails.
 CLIENT_FAULTS, DAEMON_FAULTS = 300, 1000
+#: Each device's. The clients' work passes it now and then.
+LIMIT_BYTES = 160 << 20
+#: Rings' tables take pages as they are used, which nobody can be refused.
+UNREFUSED_BYTES = 1 << 20
 #: Heaps do not shrink to the byte, and the daemon remembers its last 8,192 results.
 RESIDENT_SLACK_BYTES = 16 << 20
 
@@ -36,12 +41,13 @@ class Soak:
         self.board = shared(Board, folder / "board")
         self.client_dial = shared(Dial, folder / "client-dial")
         self.daemon_dial = shared(Dial, folder / "daemon-dial")
-        self.kills = collections.Counter()
+        self.kills, self.pauses = collections.Counter(), collections.Counter()
         self._choose, self._pids = random.Random(seed), {}
         # A keeper that meets a fault says so and ends, and the server starts another.
         self._daemon_errors = (folder / "daemon-errors").open("a+")
         self._serve = subprocess.Popen(
-            [PROGRAM, "serve", "--dir", self.directory],
+            [PROGRAM, "serve", "--dir", self.directory]
+            + [f"--limit={device}={LIMIT_BYTES}" for device in ("cpu", "cuda")],
             env={**os.environ, "FAULTS_DIAL": str(folder / "daemon-dial")},
             stdout=subprocess.DEVNULL,
             stderr=self._daemon_errors,
@@ -96,7 +102,9 @@ class Soak:
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             self._let_them_work()
-            if hits_the_daemon and self._choose.random() < 0.3:
+            if self._choose.random() < 0.15:
+                self._pause(hits_the_daemon)
+            elif hits_the_daemon and self._choose.random() < 0.3:
                 self._hit_the_daemon()
             else:
                 self._kill_a_client()
@@ -135,6 +143,26 @@ class Soak:
         assert status == signal.SIGKILL, f"client {number} failed in {seat.job.decode()}"
         seat.job = b""
         self.kills["clients"] += 1
+
+    def _pause(self, hits_the_daemon):
+        """Mostly for a moment, and sometimes for longer than the daemon waits for its keeper."""
+        victims = {"clients": self._choose.choice(list(self._pids.values()))}
+        if hits_the_daemon:
+            self.daemon_dial.one_in = 0
+            victims["servers"], victims["keepers"] = self._check_the_server()
+        what = self._choose.choice(list(victims))
+        os.kill(victims[what], signal.SIGSTOP)
+        time.sleep(self._choose.choice([0.05, 0.05, 0.3, 1.3]))
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(victims[what], signal.SIGCONT)
+        self.pauses[what] += 1
+        assert max(self._accounted().values(), default=0) <= LIMIT_BYTES + UNREFUSED_BYTES
+        self.daemon_dial.one_in = DAEMON_FAULTS
+
+    def _accounted(self):
+        """Nothing if a fault strikes the request."""
+        status = cli(self.directory, "status", "--json", status=None).stdout or "{}"
+        return {it["device"]: it["used_bytes"] for it in json.loads(status).get("memory", [])}
 
     def _whole_daemon(self, without=None):
         pids = []
@@ -183,6 +211,7 @@ class Soak:
             seat.acknowledged_version = 0
         self._enter(Phase.TRIM)
         assert eventually(lambda: not self._names()), f"these are still held: {self._names()}"
+        assert eventually(lambda: self._accounted() == {"cpu": 0}), self._accounted()
         history = []
 
         def is_settled():

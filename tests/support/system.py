@@ -24,6 +24,35 @@ def cli(directory, *arguments, status=0):
     return result
 
 
+@contextlib.contextmanager
+def serving(directory, *options, env=None, prefix=(), **popen):
+    """`tensorshm serve`, as a process."""
+    command = [*prefix, PROGRAM, "serve", "--dir", directory, *options]
+    env = {**os.environ, **(env or {})}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env, **popen) as serve:
+        try:
+            assert b"serving" in serve.stdout.readline()
+            yield serve
+        finally:
+            serve.terminate()
+
+
+@contextlib.contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def accounted_bytes(directory):
+    """What the daemon counts, on all devices together."""
+    status = json.loads(cli(directory, "status", "--json").stdout)
+    return sum(it["used_bytes"] for it in status["memory"])
+
+
 def daemon_pids(directory):
     """The server's and the keeper's."""
     return json.loads(cli(directory, "status", "--json", status=None).stdout)["pids"]

@@ -8,29 +8,18 @@
 
 #include "backend/gather.hpp"
 #include "core/fail.hpp"
-#include "core/text.hpp"
+#include "os/host_memory.hpp"
 #include "os/memfd.hpp"
-#include "os/process.hpp"
 #include "os/system_error.hpp"
 
 namespace tensorshm::host {
 namespace {
 
-// A memfd of any size can be made, and the kernel kills some process when its pages are touched.
-void check_available(std::uint64_t bytes) {
-  constexpr std::uint64_t not_worth_asking_bytes = 64 << 20;
-  if (bytes < not_worth_asking_bytes) return;
-  if (const auto available = os::available_memory_bytes(); available && bytes > *available) {
-    fail<OutOfMemory>("cannot allocate {} on the host, which has {} available", format_bytes(bytes),
-                      format_bytes(*available));
-  }
-}
-
 class HostMemory final : public Memory {
  public:
   std::uint64_t granularity_bytes() override { return ::sysconf(_SC_PAGESIZE); }
   bool can_export() override { return true; }
-  void check_room(std::uint64_t bytes) override { check_available(bytes); }
+  void check_room(std::uint64_t bytes) override { os::check_host_room(bytes); }
 
   Range reserve(std::uint64_t bytes) override {
     void* base =

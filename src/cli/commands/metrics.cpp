@@ -61,10 +61,16 @@ void expose_daemon(Exposition& out, const Survey& survey) {
     if (memory.sample.kind != DeviceKind::cpu) {
       labels.push_back(label("uuid", format_gpu_uuid(memory.sample.device_uuid)));
     }
+    out.add("memory_used_bytes", "Memory that counts against a limit.", labels,
+            memory.counted_bytes());
+    if (memory.limit_bytes)
+      out.add("memory_limit_bytes", "The most that the store may hold.", labels,
+              *memory.limit_bytes);
     labels.emplace_back();
     for (const auto& [use, bytes] : {std::pair{"entries", memory.entry_bytes},
                                      {"old_versions", memory.old_bytes},
-                                     {"channels", memory.channel_bytes}}) {
+                                     {"channels", memory.channel_bytes},
+                                     {"other", memory.other_bytes}}) {
       labels.back() = label("use", use);
       out.add("memory_bytes", "Memory that the store keeps alive.", labels, bytes);
     }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <span>
 
 #include "cli/terminal/fitted_table.hpp"
 #include "core/text.hpp"
@@ -20,9 +21,10 @@ struct BarPart {
   char mark;
   int colour;
 };
-constexpr std::array<BarPart, 3> bar_parts{{{&DeviceMemory::entry_bytes, "ENTRIES", '#', 32},
+constexpr std::array<BarPart, 4> bar_parts{{{&DeviceMemory::entry_bytes, "ENTRIES", '#', 32},
                                             {&DeviceMemory::old_bytes, "OLD", '!', 31},
-                                            {&DeviceMemory::channel_bytes, "CHANNELS", '=', 36}}};
+                                            {&DeviceMemory::channel_bytes, "CHANNELS", '=', 36},
+                                            {&DeviceMemory::other_bytes, "OTHER", '+', 33}}};
 
 /// All of the device's memory, or 0 if that is not known.
 std::uint64_t size_of_device(const Region& region) {
@@ -59,19 +61,26 @@ std::vector<std::string> draw_memory_bars(const std::vector<DeviceMemory>& devic
                                           bool coloured) {
   using enum FittedTable::Kind;
   FittedTable table{{{"DEVICE", text}}};
-  for (const BarPart& part : bar_parts) {
+  const bool has_other = std::ranges::any_of(devices, &DeviceMemory::other_bytes);
+  const bool has_limit = std::ranges::any_of(
+      devices, [](const DeviceMemory& it) { return it.limit_bytes.has_value(); });
+  const std::span parts = std::span(bar_parts).first(bar_parts.size() - (has_other ? 0 : 1));
+  for (const BarPart& part : parts) {
     table.columns.push_back({fmt::format("{} {}", part.mark, part.title), number, 2});
   }
   table.columns.push_back({"USED"});
+  if (has_limit) table.columns.push_back({"LIMIT"});
   table.columns.push_back({"OF", number, 1});
   std::vector<std::uint64_t> sizes;
   std::uint64_t fullest_bytes = 0;  // It stands in for a size that is not known.
   for (const DeviceMemory& memory : devices) {
-    const std::uint64_t size_bytes = sizes.emplace_back(size_of_device(memory.sample));
-    if (size_bytes == 0) fullest_bytes = std::max(fullest_bytes, memory.used_bytes());
+    const std::uint64_t size_bytes = size_of_device(memory.sample);
+    if (sizes.emplace_back(memory.limit_bytes.value_or(size_bytes)) == 0)
+      fullest_bytes = std::max(fullest_bytes, memory.used_bytes());
     Row& row = table.rows.emplace_back(Row{memory.device});
-    for (const BarPart& part : bar_parts) row.push_back(format_bytes(memory.*part.bytes));
+    for (const BarPart& part : parts) row.push_back(format_bytes(memory.*part.bytes));
     row.push_back(format_bytes(memory.used_bytes()));
+    if (has_limit) row.push_back(memory.limit_bytes ? format_bytes(*memory.limit_bytes) : "-");
     row.push_back(size_bytes == 0 ? "-" : format_bytes(size_bytes));
   }
 

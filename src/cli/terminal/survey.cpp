@@ -5,12 +5,13 @@
 #include <set>
 
 #include "backend/devices.hpp"
+#include "client/account.hpp"
 #include "client/reports.hpp"
 
 namespace tensorshm::cli {
 namespace {
 
-std::vector<DeviceMemory> add_up_memory(const Survey& survey) {
+std::vector<DeviceMemory> add_up_memory(const Survey& survey, const protocol::Usage::Reply& usage) {
   std::map<std::pair<DeviceKind, Id>, DeviceMemory> devices;
   const auto device_with = [&](const Region& region) -> DeviceMemory& {
     const auto [found, is_new] = devices.try_emplace({region.kind, region.device_uuid});
@@ -23,7 +24,9 @@ std::vector<DeviceMemory> add_up_memory(const Survey& survey) {
   const auto count = [&](const auto& versions, std::uint64_t DeviceMemory::* use) {
     for (const ListedVersion& listed : versions) {
       for (const Region& region : listed.regions) {
-        if (counted.insert(region.id).second) device_with(region).*use += region.bytes;
+        if (!counted.insert(region.id).second) continue;
+        device_with(region).*use += region.bytes;
+        if (region.is_foreign()) device_with(region).foreign_bytes += region.bytes;
       }
     }
   };
@@ -33,6 +36,11 @@ std::vector<DeviceMemory> add_up_memory(const Survey& survey) {
     for (const Region& region : listed.report.regions) {
       device_with(region).channel_bytes += region.bytes;
     }
+  }
+  for (const protocol::DeviceUsage& account : usage.devices) {
+    DeviceMemory& device = device_with({.kind = account.kind, .device_uuid = account.device_uuid});
+    device.other_bytes = account.used_bytes - std::min(account.used_bytes, device.counted_bytes());
+    device.limit_bytes = account.limit_bytes;
   }
 
   std::vector<DeviceMemory> memory;
@@ -51,7 +59,8 @@ Survey take_survey(const Store& store, std::vector<ListedChannel> channels) {
   for (ListedVersion& listed : list_versions(store, "")) {
     (listed.current ? survey.entries : survey.old_versions).push_back(std::move(listed));
   }
-  survey.memory = add_up_memory(survey);
+  survey.memory = add_up_memory(
+      survey, ask_usage(*detail::Client::of(store)).value_or(protocol::Usage::Reply{}));
   return survey;
 }
 

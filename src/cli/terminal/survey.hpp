@@ -17,8 +17,15 @@ struct DeviceMemory {
   std::uint64_t entry_bytes = 0;
   std::uint64_t old_bytes = 0;
   std::uint64_t channel_bytes = 0;
+  /// What only the daemon's account knows of: drafts, groups, rings that only receivers keep, and
+  /// overhead.
+  std::uint64_t other_bytes = 0;
+  /// The part of the entries that is frameworks' own memory, which counts against no limit.
+  std::uint64_t foreign_bytes = 0;
+  std::optional<std::uint64_t> limit_bytes{};
 
-  std::uint64_t used_bytes() const { return entry_bytes + old_bytes + channel_bytes; }
+  std::uint64_t used_bytes() const { return entry_bytes + old_bytes + channel_bytes + other_bytes; }
+  std::uint64_t counted_bytes() const { return used_bytes() - foreign_bytes; }
 };
 
 /// What `top` and `metrics` show. It takes several requests, so it is of no one instant.

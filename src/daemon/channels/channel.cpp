@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "os/lease.hpp"
 
 namespace tensorshm::daemon {
 
@@ -25,7 +26,7 @@ Channel::KeptRing::KeptRing(const RingRecord& saved, std::vector<os::SharedFd> f
       fds(std::move(fds)),
       memory(*this->fds.at(0), protocol::Ring::size_bytes(info.depth)),
       ring(memory.bytes(), info.depth),
-      charges(account.charge({&info.region, 1})) {}
+      charge(account.charge(footprint())) {}
 
 Channel::Channel(Context& context, std::string name, const Saved& saved, os::SharedFd control,
                  const std::function<void()>& on_change)
@@ -34,6 +35,7 @@ Channel::Channel(Context& context, std::string name, const Saved& saved, os::Sha
       saved_(saved),
       control_fd_(std::move(control)),
       control_memory_(*control_fd_, sizeof(protocol::ChannelControl)),
+      control_charge_(context.account.charge({.overhead_bytes = control_fd_->size_bytes()})),
       roster_(context.events, context.state, saved.id, [this, on_change](MemberId member_id) {
         mark_if_dead(member_id);
         on_change();
@@ -145,6 +147,9 @@ void Channel::add_ring(const protocol::RingInfo& info, std::vector<os::Fd> fds) 
   if (info.region.segment_bytes == 0 || fds.size() != 1 + info.region.segment_count()) {
     fail<FormatError>("a message lacks a ring's descriptors");
   }
+  context_.account.check_room({{info.region}, fds[0].allocated_bytes()});
+  os::make_lease(fds[0], 0);
+  fds[0] = os::reopen(fds[0]);
   const RingRecord added{saved_.rings_added + 1,
                          info.id,
                          info.sender,
@@ -170,6 +175,8 @@ protocol::NextRing::Reply Channel::next_ring(std::uint64_t after,
   if (found == rings_.end()) return {saved_.rings_added};
   const KeptRing& kept = found->second;
   fds = kept.fds;
+  fds[0] = os::share(os::reopen(*fds[0]));
+  os::make_lease(*fds[0], 0);
   return {found->first, kept.info};
 }
 
@@ -194,8 +201,14 @@ void Channel::release(KeptRing& kept) {
   saved_.sent += kept.ring.header().sent.load();
   saved_.sent_bytes += kept.ring.header().sent_bytes.load();
   context_.state.erase<RingRecord>(ring_name(kept.number));
+  if (os::is_leased(*kept.fds[0]))
+    context_.reservations.add(kept.info.id, kept.footprint(), kept.fds[0]);
   commit();
-  context_.closer.close(std::move(kept.fds), kept.info.region.bytes);
+  context_.closer.close({{}, std::move(kept.fds), kept.info.region.bytes});
+}
+
+void Channel::recount() {
+  for (auto& [number, kept] : rings_) kept.charge = context_.account.charge(kept.footprint());
 }
 
 void Channel::remove() {

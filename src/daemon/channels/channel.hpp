@@ -13,6 +13,7 @@ namespace tensorshm::daemon {
 
 /// The daemon's part in one channel: it gives members their slots, marks those that die, and keeps
 /// each ring's descriptors for as long as a receiver could need them. No message passes through it.
+/// Each member's open of a ring is a lease, so the ring counts until the last has unmapped it.
 ///
 /// It commits each change before it shows it in the control block.
 class Channel {
@@ -35,6 +36,8 @@ class Channel {
   void add_ring(const protocol::RingInfo& info, std::vector<os::Fd> fds);
   protocol::NextRing::Reply next_ring(std::uint64_t after, std::vector<os::SharedFd>& fds) const;
 
+  /// Charges for what the rings take by now.
+  void recount();
   /// Lets go of the rings that nobody needs. False if nothing is left of the channel.
   bool settle();
   /// How many senders ended a queue that no receiver has ever joined, which is yet to hear of it.
@@ -53,13 +56,16 @@ class Channel {
   struct KeptRing {
     KeptRing(const RingRecord& saved, std::vector<os::SharedFd> fds, MemoryAccount& account);
 
+    /// A ring's tables and notes take pages as they are used.
+    Footprint footprint() const { return {{info.region}, fds[0]->allocated_bytes()}; }
+
     std::uint64_t number;
     protocol::RingInfo info;
     bool transient;
     std::vector<os::SharedFd> fds;
     os::SharedMemory memory;
     protocol::Ring ring;
-    std::vector<MemoryAccount::Charge> charges;
+    MemoryAccount::Charge charge;
     /// How many members had joined when it got its last message.
     std::optional<std::uint64_t> ended_at;
   };
@@ -83,6 +89,7 @@ class Channel {
   Saved saved_;
   os::SharedFd control_fd_;
   os::SharedMemory control_memory_;
+  MemoryAccount::Charge control_charge_;
   Roster<MemberRecord> roster_;
   std::map<std::uint64_t, KeptRing> rings_;  // By number.
 };

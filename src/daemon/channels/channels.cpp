@@ -1,7 +1,6 @@
 #include "daemon/channels/channels.hpp"
 
 #include "os/process.hpp"
-#include "os/wait.hpp"
 
 namespace tensorshm::daemon {
 
@@ -16,7 +15,14 @@ Channels::Channels(Context& context)
   context.state.for_each<EndingRecord>([this](const auto& name, auto ending, const auto& /*fds*/) {
     unheard_endings_[name] = ending;
   });
+  context.account.on_reading([this] { recount(); });
   settle_all();  // A poke may have been read and not acted on.
+}
+
+void Channels::recount() {
+  if (os::Clock::now() - last_recount_ < std::chrono::milliseconds(100)) return;
+  for (Channel& channel : all()) channel.recount();
+  last_recount_ = os::Clock::now();
 }
 
 void Channels::join(Call& call, const protocol::Join& request) {
@@ -38,7 +44,6 @@ void Channels::join(Call& call, const protocol::Join& request) {
 }
 
 void Channels::add_ring(Call& call, const protocol::AddRing& request) {
-  context().account.check_room({&request.ring.region, 1});
   at(request.name, request.channel).add_ring(request.ring, std::move(call.fds));
   call.session.reply(protocol::Nothing{});
 }

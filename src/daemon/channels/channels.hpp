@@ -2,6 +2,7 @@
 
 #include "daemon/channels/channel.hpp"
 #include "daemon/members/registry.hpp"
+#include "os/wait.hpp"
 
 namespace tensorshm::daemon {
 
@@ -18,11 +19,13 @@ class Channels final : public Registry<Channel> {
   void add_ring(Call& call, const protocol::AddRing& request);
   void next_ring(Call& call, const protocol::NextRing& request);
 
+  void recount();
   void on_end(const std::string& name, const Channel& ending) override;
   std::uint64_t take_ending(const std::string& name);
 
   /// So that a late receiver of senders that had nothing to send does not wait for them for ever.
   std::map<std::string, EndingRecord> unheard_endings_;
+  os::Clock::time_point last_recount_;
 };
 
 }  // namespace tensorshm::daemon

@@ -17,13 +17,13 @@ std::string result_name(std::uint64_t number) { return fmt::format("{:016x}", nu
 
 }  // namespace
 
-Catalog::Catalog(ReplicatedState& state) : state_(state) {
+Catalog::Catalog(ReplicatedState& state)
+    : state_(state),
+      last_versions_(state, [this](const std::string& name) { return entries_.contains(name); }) {
   state.for_each<EntryRecord>([this](const auto& name, const auto& saved, const auto& /*fds*/) {
     entries_[name] = {convert<protocol::Current>(saved.current), saved.nbytes, saved.owner};
   });
-  state.for_each<LastVersionRecord>([this](const auto& name, auto saved, const auto& /*fds*/) {
-    last_versions_[name] = saved.version;
-  });
+  last_versions_.restore();
   state.for_each<ClaimRecord>(
       [this](const auto& name, auto saved, const auto& /*fds*/) { claims_[name] = saved.owner; });
   state.for_each<ResultRecord>(
@@ -57,15 +57,15 @@ Catalog::Outcome Catalog::apply(const protocol::Publish& publish) {
   check_name(publish.name);
   check_version(publish.name, publish.if_version);
   const Entry entry = entry_for(publish);
-  std::uint64_t& last_version = last_versions_[publish.name];
-  invariant(entry.current.version == last_version + (publish.moved_from ? 0 : 1),
+  invariant(entry.current.version == last_versions_.of(publish.name) + (publish.moved_from ? 0 : 1),
             "a name's versions go up by one, and a move keeps the latest");
-  Outcome outcome{entry.current, erase(publish.name)};
+  Outcome outcome{entry.current};
+  if (const auto old = entries_.find(publish.name); old != entries_.end())
+    outcome.retired = VersionKey::of(publish.name, old->second.current);
   entries_[publish.name] = entry;
-  last_version = entry.current.version;
   state_.put(publish.name,
              EntryRecord{convert<CurrentRecord>(entry.current), entry.nbytes, entry.owner});
-  state_.put(publish.name, LastVersionRecord{last_version});
+  last_versions_.note_version(publish.name, entry.current.version);
   remember(publish.request, entry.current);
   return outcome;
 }
@@ -129,8 +129,7 @@ std::vector<VersionKey> Catalog::resolve(const std::vector<protocol::Source>& so
 
 protocol::Current Catalog::current(const std::string& name) const {
   if (const auto found = entries_.find(name); found != entries_.end()) return found->second.current;
-  const auto last = last_versions_.find(name);
-  return {.latest = last == last_versions_.end() ? 0 : last->second};
+  return {.latest = last_versions_.of(name)};
 }
 
 void Catalog::check_version(const std::string& name, std::optional<std::uint64_t> wanted) const {
@@ -141,6 +140,7 @@ std::optional<VersionKey> Catalog::erase(const std::string& name) {
   const auto node = entries_.extract(name);
   if (node.empty()) return std::nullopt;
   state_.erase<EntryRecord>(name);
+  last_versions_.note_removal(name);
   return VersionKey::of(name, node.mapped().current);
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "daemon/entries/last_versions.hpp"
 #include "daemon/entries/records.hpp"
 #include "daemon/failover/replicated_state.hpp"
 #include "protocol/messages.hpp"
@@ -37,6 +38,8 @@ class Catalog {
   };
 
   explicit Catalog(ReplicatedState& state);
+  Catalog(const Catalog&) = delete;
+  Catalog& operator=(const Catalog&) = delete;
 
   Outcome apply(const protocol::Publish& publish);
   Outcome apply(const protocol::Remove& remove);
@@ -63,7 +66,7 @@ class Catalog {
 
   ReplicatedState& state_;
   std::map<std::string, Entry> entries_;
-  std::map<std::string, std::uint64_t> last_versions_;  // Kept after removal: versions only grow.
+  LastVersions last_versions_;
   std::map<std::string, Id> claims_;
   std::map<protocol::RequestId, protocol::Current> results_;
   // Each with its number in the replicated state, oldest first.

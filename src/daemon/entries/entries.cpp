@@ -1,7 +1,6 @@
 #include "daemon/entries/entries.hpp"
 
 #include "core/text.hpp"
-#include "os/lease.hpp"
 #include "os/log.hpp"
 
 namespace tensorshm::daemon {
@@ -12,11 +11,13 @@ Entries::Entries(Context& context, Connections& connections, StandbyLink& standb
       connections_(connections),
       standby_(standby),
       catalog_(context.state),
-      versions_(context.state, context.account),
+      versions_(context),
       owners_(context.events, context.state, {}, [this](const Id& owner) { on_owner(owner); }) {
   context.names.add(*this);
   context.router.on(*this, &Entries::stat);
   context.router.on(*this, &Entries::get);
+  context.router.on(*this, &Entries::get_held);
+  context.router.offer(protocol::GetHeld::feature());
   context.router.on(*this, &Entries::wait);
   context.router.on(*this, &Entries::publish);
   context.router.on(*this, &Entries::remove);
@@ -53,6 +54,17 @@ void Entries::get(Call& call, const protocol::Get& get) {
   call.session.reply(current, fds);
 }
 
+void Entries::get_held(Call& call, const protocol::GetHeld& get) {
+  const std::optional<VersionKey> key = versions_.find(get.name, get.id);
+  const auto fds = key ? versions_.open(*key, call.session.peer()) : std::vector<os::SharedFd>();
+  if (!key || fds.empty()) return call.session.reply(protocol::GetHeld::Reply{});
+  context_.state.commit(ReplicatedState::Wait::no);
+  call.log("opened", get.name, key->version);
+  const protocol::Current found{key->version, get.id, catalog_.current(get.name).latest,
+                                protocol::NameKind::entry, key->moves};
+  call.session.reply(protocol::GetHeld::Reply{found}, fds);
+}
+
 void Entries::wait(Call& call, const protocol::Wait& wait) {
   connections_.attempt_or_park(call, wait.name, [this, id = call.id, wait](Session& waiter) {
     if (!has_news(wait)) return false;
@@ -84,6 +96,7 @@ void Entries::publish(Call& call, const protocol::Publish& publish) {
   const VersionKey key = VersionKey::of(publish.name, outcome.result);
   if (prepared) {
     versions_.add(key, std::move(*prepared));
+    context_.reservations.end(publish.id);
   } else if (publish.wants_lease && versions_.contains(key)) {
     lease.push_back(versions_.lease(key, peer));
   }
@@ -129,17 +142,10 @@ void Entries::list(Call& call, const protocol::List& list) {
 }
 
 void Entries::commit_and_free(const std::vector<VersionKey>& retired, std::function<void()> done) {
-  std::vector<VersionTable::RetiredFds> all;
-  for (const VersionKey& key : retired) all.push_back(versions_.retire(key));
+  RetiredFds all;
+  for (const VersionKey& key : retired) all.add(versions_.retire(key));
   context_.state.commit();
-  std::vector<os::SharedFd> fds;
-  std::uint64_t nbytes = 0;
-  for (VersionTable::RetiredFds& each : all) {
-    os::end_lease(*each.manifest);
-    std::ranges::move(each.fds, std::back_inserter(fds));
-    nbytes += each.nbytes;
-  }
-  context_.closer.close(std::move(fds), nbytes, std::move(done));
+  context_.closer.close(std::move(all), std::move(done));
 }
 
 // With `once_freed`, a caller can count on the memory of a version that nobody holds being free.

@@ -18,12 +18,11 @@ class Entries final : public NameOwner {
   std::size_t size() const override { return catalog_.entries().size(); }
   bool contains(const std::string& name) override { return catalog_.entries().contains(name); }
   std::uint64_t nbytes() const;
-  /// Forgets some of the retired versions that nobody holds any more.
-  void sweep() { versions_.sweep(); }
 
  private:
   void stat(Call& call, const protocol::Stat& stat);
   void get(Call& call, const protocol::Get& get);
+  void get_held(Call& call, const protocol::GetHeld& get);
   void wait(Call& call, const protocol::Wait& wait);
   void publish(Call& call, const protocol::Publish& publish);
   void remove(Call& call, const protocol::Remove& remove);

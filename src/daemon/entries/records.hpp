@@ -53,6 +53,19 @@ struct ClaimRecord {
   static auto fields(auto& self) { return std::tie(self.owner); }
 };
 
+/// Under its number: the removed names whose hashes give that number.
+struct RemovedNamesRecord {
+  static constexpr const char* prefix = "removed/";
+  static constexpr bool is_added = true;
+  struct Name {
+    std::uint64_t hash = 0;
+    std::uint64_t last_version = 0;
+  };
+  std::vector<Name> names{};  ///< Oldest first.
+  std::uint64_t floor = 0;    ///< The highest version of any that has been forgotten.
+  static auto fields(auto& self) { return std::tie(self.names, self.floor); }
+};
+
 /// The answer to a request that may be sent again.
 struct ResultRecord {
   static constexpr const char* prefix = "result/";
@@ -103,6 +116,6 @@ struct VersionRecord {
 };
 
 using EntryRecords = std::tuple<EntryRecord, LastVersionRecord, ClaimRecord, ResultRecord,
-                                OwnerRecord, LeaseHolderRecord, VersionRecord>;
+                                OwnerRecord, LeaseHolderRecord, VersionRecord, RemovedNamesRecord>;
 
 }  // namespace tensorshm::daemon

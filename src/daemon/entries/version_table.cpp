@@ -18,8 +18,6 @@ namespace {
 constexpr std::size_t versions_in_a_page = 16;
 // A page is cut once it passes this, and so are one version's holders: two of them fit a packet.
 constexpr std::size_t listing_bytes = os::max_packet_bytes / 2 - 2048;
-// So that an entry can be as large as the host's limit, and a full host leaves the GPUs usable.
-constexpr std::uint64_t uncounted_manifest_bytes = 64 << 10;
 
 std::size_t encoded_bytes(const protocol::HolderRecord& holder) {
   return sizeof holder.pid + sizeof(std::uint64_t) + holder.command.size();
@@ -40,16 +38,20 @@ std::uint32_t format_of(const os::Fd& manifest) {
   }
 }
 
+Footprint footprint_of(const ManifestSummary& summary, const os::Fd& manifest) {
+  return {summary.regions, manifest.allocated_bytes()};
+}
+
 }  // namespace
 
-VersionTable::VersionTable(ReplicatedState& state, MemoryAccount& account)
-    : state_(state),
-      account_(account),
-      holders_(state),
+VersionTable::VersionTable(Context& context)
+    : state_(context.state),
+      account_(context.account),
+      leases_(context.leases),
+      holders_(context.state),
       first_opens_(std::bit_cast<std::array<std::uint64_t, 2>>(os::random_id())[0]) {
-  state.for_each<VersionRecord>(
+  state_.for_each<VersionRecord>(
       [this](const auto& /*name*/, const auto& saved, const auto& fds) { restore(saved, fds); });
-  account.on_shortage([this] { sweep(retired_.size()); });
   holders_.finish_restoring();
 }
 
@@ -62,32 +64,41 @@ void VersionTable::restore(const VersionRecord& saved, std::span<const os::Share
   version.source_leases.assign(fds.begin() + 1, fds.begin() + leases_end);
   version.nbytes = saved.nbytes;
   version.retired = saved.retired;
-  version.charges = account_.charge(regions_to_count(*version.manifest));
+  const ManifestSummary summary = read_summary(*version.manifest);
+  version.charge = account_.charge(footprint_of(summary, *version.manifest));
+  version.is_whole =
+      !saved.retired || fds.size() > 1 ||
+      (summary.lenders.empty() && std::ranges::none_of(summary.regions, &Region::segment_count));
   std::vector<protocol::RegionPart> parts;
   for (const auto& [region, fd_count] : saved.parts) parts.push_back({region, fd_count});
-  add_regions(version, parts, fds.subspan(leases_end));
+  add_regions(version, parts, fds.subspan(leases_end), summary);
   for (const std::uint64_t number : os::find_leases(*version.manifest)) {
     if (number != 0) version.leases[number] = holders_.behind(number);
   }
   if (!saved.retired) return;
   os::end_lease(*version.manifest);
-  retired_.push_back(saved.key);
+  forget_once_unheld(saved.key);
 }
 
-std::vector<Region> VersionTable::regions_to_count(const os::Fd& manifest) const {
-  if (!account_.has_limits()) return {};
-  const os::MappedFile mapped(manifest);
-  if (const auto format = format_of(manifest); format > newest_manifest_format) {
+ManifestSummary VersionTable::read_summary(const os::Fd& manifest) const {
+  constexpr std::uint64_t cheaper_to_map_bytes = 64 << 10;
+  try {
+    const std::uint64_t size = manifest.size_bytes();
+    if (size > cheaper_to_map_bytes)
+      return Manifest::decode_summary(os::MappedFile(manifest).content());
+    std::string bytes(size, '\0');
+    manifest.read_at(0, std::as_writable_bytes(std::span(bytes)));
+    return Manifest::decode_summary(bytes);
+  } catch (const Unsupported&) {
+    if (!account_.has_limits()) return {};
     fail<Unsupported>(
         "the daemon runs release {}, which cannot count a manifest of format {} against its "
         "limits; run `tensorshm restart` from the client's installation",
-        TENSORSHM_RELEASE, format);
+        TENSORSHM_RELEASE, format_of(manifest));
+  } catch (const FormatError&) {
+    if (account_.has_limits()) throw;
+    return {};
   }
-  ManifestSummary summary = Manifest::decode_summary(mapped.content());
-  if (const std::uint64_t bytes = manifest.size_bytes(); bytes > uncounted_manifest_bytes) {
-    summary.regions.push_back({.id = summary.id, .bytes = bytes});
-  }
-  return std::move(summary.regions);
 }
 
 void VersionTable::save(const VersionKey& key) {
@@ -102,9 +113,21 @@ void VersionTable::save(const VersionKey& key) {
   state_.put(record_name(key), saved, std::move(fds));
 }
 
-void VersionTable::forget(const VersionKey& key) {
+void VersionTable::forget_once_unheld(const VersionKey& key) {
+  leases_.watch(versions_.at(key).manifest, [this, key] { return forget(key); });
+}
+
+RetiredFds VersionTable::forget(const VersionKey& key) {
+  const VersionState version = std::move(versions_.extract(key).mapped());
   state_.erase<VersionRecord>(record_name(key));
-  versions_.erase(key);
+  RetiredFds retired{version.source_leases, {}, version.manifest->allocated_bytes()};
+  retired.leases.push_back(version.manifest);
+  for (const auto& region : version.regions) {
+    if (region.use_count() > 1) continue;
+    retired.fds.insert(retired.fds.end(), region->segments.begin(), region->segments.end());
+    retired.nbytes += region->bytes;
+  }
+  return retired;
 }
 
 VersionTable::VersionState VersionTable::prepare(const protocol::Publish& publish,
@@ -112,17 +135,18 @@ VersionTable::VersionState VersionTable::prepare(const protocol::Publish& publis
                                                  std::vector<os::Fd> fds) {
   if (fds.empty() || !os::is_sealed(fds.back()))
     fail<FormatError>("a manifest must be a sealed memfd");
-  const std::vector<Region> regions = regions_to_count(fds.back());
-  account_.check_room(regions);
+  const ManifestSummary summary = read_summary(fds.back());
+  const Footprint footprint = footprint_of(summary, fds.back());
+  account_.check_room(footprint);
   VersionState version;
-  version.charges = account_.charge(regions);
+  version.charge = account_.charge(footprint);
   version.manifest = os::share(os::take_lease(fds.back(), 0));
   version.nbytes = publish.nbytes;
   version.id = publish.id;
   std::vector<os::SharedFd> segments;
   for (os::Fd& fd : std::span(fds).first(fds.size() - 1))
     segments.push_back(os::share(std::move(fd)));
-  add_regions(version, publish.regions, segments);
+  add_regions(version, publish.regions, segments, summary);
 
   std::set<VersionKey> lenders;
   for (const VersionKey& key : sources) {
@@ -140,7 +164,7 @@ VersionTable::VersionState VersionTable::prepare(const protocol::Publish& publis
 }
 
 void VersionTable::add_regions(VersionState& version, std::span<const protocol::RegionPart> parts,
-                               std::span<const os::SharedFd> fds) {
+                               std::span<const os::SharedFd> fds, const ManifestSummary& summary) {
   if (regions_.size() >= prune_regions_at_) {
     std::erase_if(regions_, [](const auto& item) { return item.second.expired(); });
     prune_regions_at_ = 2 * regions_.size() + 16;
@@ -150,8 +174,11 @@ void VersionTable::add_regions(VersionState& version, std::span<const protocol::
     std::shared_ptr<const RegionFds> region = regions_[id].lock();
     if (!region) {
       if (fd_count == 0) fail<FormatError>("a message names a region that no entry has");
-      regions_[id] = region =
-          std::make_shared<RegionFds>(RegionFds{id, {fds.begin(), fds.begin() + fd_count}});
+      const auto described = std::ranges::find(summary.regions, id, &Region::id);
+      regions_[id] = region = std::make_shared<RegionFds>(
+          RegionFds{id,
+                    {fds.begin(), fds.begin() + fd_count},
+                    described != summary.regions.end() ? described->bytes : version.nbytes});
     }
     version.regions.push_back(std::move(region));
     fds = fds.subspan(fd_count);
@@ -164,22 +191,14 @@ void VersionTable::add(const VersionKey& key, VersionState version) {
   save(key);
 }
 
-VersionTable::RetiredFds VersionTable::retire(const VersionKey& key) {
+RetiredFds VersionTable::retire(const VersionKey& key) {
   VersionState& version = versions_.at(key);
   invariant(!version.retired, "a version is retired once");
-  RetiredFds retired{version.manifest, std::exchange(version.source_leases, {}), version.nbytes};
-  for (const auto& region : std::exchange(version.regions, {})) {
-    retired.fds.insert(retired.fds.end(), region->segments.begin(), region->segments.end());
-  }
-  version.sources.clear();
+  if (!os::is_leased(*version.manifest)) return forget(key);
   version.retired = true;
-  if (os::is_leased(*version.manifest)) {
-    retired_.push_back(key);
-    save(key);
-  } else {
-    forget(key);
-  }
-  return retired;
+  save(key);
+  forget_once_unheld(key);
+  return {{version.manifest}};
 }
 
 os::SharedFd VersionTable::lease(const VersionKey& key, const Peer& holder) {
@@ -194,11 +213,20 @@ os::SharedFd VersionTable::lease(VersionState& version, const Peer& holder) {
   return lease;
 }
 
+std::optional<VersionKey> VersionTable::find(const std::string& name, const Id& id) const {
+  for (auto at = versions_.lower_bound({name}); at != versions_.end() && at->first.name == name;
+       ++at) {
+    if (at->second.id == id) return at->first;
+  }
+  return std::nullopt;
+}
+
 std::vector<os::SharedFd> VersionTable::open(const VersionKey& key, const Peer& holder) {
   VersionState& version = versions_.at(key);
-  invariant(!version.retired, "only a current version is opened");
-  ++version.opens;
   std::vector<os::SharedFd> fds{lease(key, holder)};
+  // From the moment when it has no lease, a publisher may use its memory for something else.
+  if (version.retired && !(version.is_whole && os::is_leased(*fds[0]))) return {};
+  ++version.opens;
   for (const VersionKey& source : version.sources) fds.push_back(lease(source, holder));
   for (const auto& region : version.regions) {
     fds.insert(fds.end(), region->segments.begin(), region->segments.end());
@@ -235,18 +263,6 @@ os::SharedFd VersionTable::listable_manifest(const VersionState& version) {
   stand_in.summary.id = version.id;
   stand_in.summary.nbytes = version.nbytes;
   return os::share(os::make_sealed_memfd("tensorshm-manifest", stand_in.encode()));
-}
-
-void VersionTable::sweep(std::size_t most_checks) {
-  for (std::size_t left = std::min(retired_.size(), most_checks); left > 0; --left) {
-    VersionKey key = std::move(retired_.front());
-    retired_.pop_front();
-    if (os::is_leased(*versions_.at(key).manifest)) {
-      retired_.push_back(std::move(key));
-    } else {
-      forget(key);
-    }
-  }
 }
 
 void VersionTable::prune(VersionState& version) {

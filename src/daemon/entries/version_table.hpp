@@ -8,12 +8,12 @@
 
 #include "daemon/entries/catalog.hpp"
 #include "daemon/entries/holders.hpp"
-#include "daemon/memory/account.hpp"
+#include "daemon/server/context.hpp"
 
 namespace tensorshm::daemon {
 
 /// The descriptors behind the catalog's versions, and who holds a lease on each. A retired version
-/// keeps only its manifest, and only while somebody holds it. It uses the replicated state as
+/// is kept while somebody holds it. It uses the replicated state as
 /// Catalog does.
 class VersionTable {
  public:
@@ -21,6 +21,7 @@ class VersionTable {
   struct RegionFds {
     Id id{};
     std::vector<os::SharedFd> segments;
+    std::uint64_t bytes = 0;
   };
 
   struct VersionState {
@@ -34,18 +35,12 @@ class VersionTable {
     std::map<std::uint64_t, Holders::Ref> leases;
     std::size_t prune_at = 0;
     std::uint64_t opens = 0;
-    std::vector<MemoryAccount::Charge> charges;
+    /// The first release keeps only the manifest of a retired version.
+    bool is_whole = true;
+    MemoryAccount::Charge charge;
   };
 
-  /// What a version kept alive while it had its name. Until the replicated state is committed, a
-  /// new server could give it that name again, so only then may its lease end.
-  struct RetiredFds {
-    os::SharedFd manifest{};
-    std::vector<os::SharedFd> fds{};
-    std::uint64_t nbytes = 0;
-  };
-
-  VersionTable(ReplicatedState& state, MemoryAccount& account);
+  explicit VersionTable(Context& context);
   VersionTable(const VersionTable&) = delete;
   VersionTable& operator=(const VersionTable&) = delete;
 
@@ -58,7 +53,10 @@ class VersionTable {
   bool contains(const VersionKey& key) const { return versions_.contains(key); }
   os::SharedFd lease(const VersionKey& key, const Peer& holder);
   os::SharedFd lease(VersionState& version, const Peer& holder);
-  /// What a reader needs: a lease, a lease on each source, and the segments.
+  /// Nothing if that version of the name is no longer kept.
+  std::optional<VersionKey> find(const std::string& name, const Id& id) const;
+  /// What a reader needs: a lease, a lease on each source, and the segments. Nothing for a retired
+  /// version that nobody holds.
   std::vector<os::SharedFd> open(const VersionKey& key, const Peer& holder);
 
   /// Tells whether a version has been opened between two calls, even across servers.
@@ -69,29 +67,27 @@ class VersionTable {
   /// Appends each listed version's manifest to `manifests`, in the format that all clients read.
   protocol::List::Reply list(const protocol::List& request, std::vector<os::SharedFd>& manifests);
 
-  /// Forgets some of the retired versions that nobody holds any more. Its cost is bounded.
-  void sweep(std::size_t most_checks = 16);
-
  private:
   void restore(const VersionRecord& saved, std::span<const os::SharedFd> fds);
-  /// A large manifest is a region of the host's itself. It is read only if there are limits.
-  std::vector<Region> regions_to_count(const os::Fd& manifest) const;
+  /// It is empty for a manifest that cannot be read, which is refused if there are limits.
+  ManifestSummary read_summary(const os::Fd& manifest) const;
   void save(const VersionKey& key);
-  void forget(const VersionKey& key);
+  void forget_once_unheld(const VersionKey& key);
+  RetiredFds forget(const VersionKey& key);
   /// Takes the regions' segments from the front of `fds`.
   void add_regions(VersionState& version, std::span<const protocol::RegionPart> parts,
-                   std::span<const os::SharedFd> fds);
+                   std::span<const os::SharedFd> fds, const ManifestSummary& summary);
   static os::SharedFd listable_manifest(const VersionState& version);
   static void prune(VersionState& version);
   static std::vector<protocol::HolderRecord> holders(VersionState& version);
 
   ReplicatedState& state_;
   MemoryAccount& account_;
+  LeaseWatcher& leases_;
   Holders holders_;
   std::map<VersionKey, VersionState> versions_;
   std::map<Id, std::weak_ptr<const RegionFds>> regions_;
   std::size_t prune_regions_at_ = 0;
-  std::deque<VersionKey> retired_;
   std::uint64_t first_opens_;
 };
 

@@ -11,6 +11,13 @@ std::vector<Record> ReplicatedState::apply(const Changes& changes, Records& reco
   return displaced;
 }
 
+const Record* ReplicatedState::find_record(const std::string& key) const {
+  if (const auto changed = pending_.find(key); changed != pending_.end())
+    return changed->second ? &*changed->second : nullptr;
+  const auto found = records_.find(key);
+  return found != records_.end() ? &found->second : nullptr;
+}
+
 void ReplicatedState::erase_all() {
   pending_.clear();
   for (const auto& [key, record] : records_) pending_[key] = std::nullopt;

@@ -51,6 +51,13 @@ class ReplicatedState {
   /// As of the last commit.
   const Records& records() const { return records_; }
 
+  /// With the changes since then.
+  template <class T>
+  std::optional<T> find(const std::string& name) const {
+    const Record* record = find_record(T::prefix + name);
+    return record != nullptr ? std::optional(decode_record<T>(*record)) : std::nullopt;
+  }
+
   /// Calls `visit(name, a T, its descriptors)` for the names that start with `scope`, in order.
   template <class T, class Visit>
   void for_each(const Visit& visit, const std::string& scope = {}) const {
@@ -66,6 +73,8 @@ class ReplicatedState {
   static std::vector<Record> apply(const Changes& changes, Records& records);
 
  private:
+  const Record* find_record(const std::string& key) const;
+
   Records records_;
   Changes pending_;
   Mirror mirror_;

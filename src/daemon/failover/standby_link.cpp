@@ -9,15 +9,19 @@
 namespace tensorshm::daemon {
 namespace {
 
-bool hears_from(const os::Fd& standby) {
-  return os::await_readable(standby.get(), os::Deadline(std::chrono::seconds(1)));
-}
+constexpr std::chrono::milliseconds longest_stall{500};
+constexpr std::chrono::seconds longest_silence{1};
+/// A new standby must read the whole state first. Each that fails to doubles this for the next.
+constexpr std::chrono::seconds time_to_start{5};
 
 }  // namespace
 
 StandbyLink::StandbyLink(os::EventLoop& events, ReplicatedState& state, std::string directory,
                          Partner standby)
-    : events_(events), state_(state), directory_(std::move(directory)) {
+    : events_(events),
+      state_(state),
+      directory_(std::move(directory)),
+      timer_(events, [this] { on_timer(); }) {
   if (standby.socket) adopt(std::move(standby));
   take_spares();
   state_.set_mirror([this](const auto&... arguments) { mirror(arguments...); });
@@ -29,15 +33,15 @@ std::optional<pid_t> StandbyLink::pid() const {
 
 void StandbyLink::adopt(Partner standby) {
   standby_ = std::move(standby);
-  unanswered_ = 0;
+  unanswered_ = owed_ = 0;
+  overdue_.reset();
   uses_.clear();
   for (const auto& [key, record] : state_.records()) {
     for (const os::SharedFd& fd : record.fds) ++uses_[fd->get()];
   }
-  // Answers are read at once, so only a hang-up makes it readable here.
-  hang_up_.emplace(events_, standby_.socket, [this] {
-    if (!os::has_hung_up(*standby_.socket)) return;
-    hang_up_.reset();
+  watch_.emplace(events_, standby_.socket, [this] {
+    if (read_answers(os::Deadline(Seconds::zero())) && !os::has_hung_up(*standby_.socket)) return;
+    watch_.reset();
     standby_ = {};
   });
 }
@@ -47,7 +51,9 @@ void StandbyLink::take_spares() {
 }
 
 bool StandbyLink::replace() noexcept {
-  hang_up_.reset();
+  if (!has_started_ && overdue_ && overdue_->passed()) slow_starts_ = std::min(slow_starts_ + 1, 5);
+  has_started_ = false;
+  watch_.reset();
   spares_ = {};
   {
     const Partner old = std::exchange(standby_, {});
@@ -70,10 +76,11 @@ void StandbyLink::require() {
               "processes or memory");
 }
 
-void StandbyLink::upgrade(const os::Fd& program, HandoverFormat format) {
+void StandbyLink::upgrade(const os::Fd& program, HandoverFormat format,
+                          const ReplicatedState::Records& records) {
   require();
-  try_out(program, format, directory_, state_.records());
-  become(program, format, directory_, state_.records(), standby_);
+  try_out(program, format, directory_, records);
+  become(program, format, directory_, records, standby_);
 }
 
 void StandbyLink::dismiss() {
@@ -81,7 +88,8 @@ void StandbyLink::dismiss() {
   state_.commit();
   if (!standby_.socket) return;
   ::shutdown(standby_.socket->get(), SHUT_WR);
-  hears_from(*standby_.socket);
+  read_answers(os::Deadline(longest_silence), -1);  // Until it hangs up.
+  standby_.kill();  // If it lags, it still has the directory's lock.
 }
 
 void StandbyLink::mirror(const ReplicatedState::Changes& changes,
@@ -108,7 +116,7 @@ void StandbyLink::mirror(const ReplicatedState::Changes& changes,
 
 bool StandbyLink::transmit(const StandbyUpdate& update, ReplicatedState::Wait wait) {
   constexpr std::size_t part_bytes = os::max_packet_bytes - 64;
-  constexpr int most_unanswered = 8;  // So that the socket never fills.
+  constexpr int most_unanswered = 8;  // So that a silent standby is noticed.
   const std::string encoded = Encoder::of(update);
   std::string_view bytes = encoded;
   std::span<const int> fds = update.fresh_fds;
@@ -121,17 +129,48 @@ bool StandbyLink::transmit(const StandbyUpdate& update, ReplicatedState::Wait wa
     const bool wants_answer = wait == ReplicatedState::Wait::for_standby || !batch.empty() ||
                               part.size() > 4096 || ++unanswered_ == most_unanswered;
     const std::string packet = Encoder::of(StandbyPacket{std::string(part), is_last, wants_answer});
-    if (!os::send_packet(*standby_.socket, packet, batch)) return false;
+    if (!send(packet, batch)) return false;
     if (!wants_answer) continue;
-    if (!await_answer()) return false;
     unanswered_ = 0;
+    ++owed_;
+    if (overdue_) continue;
+    if (!read_answers(os::Deadline(longest_stall))) return false;
+    if (owed_ == 0) continue;
+    overdue_.emplace(has_started_ ? longest_silence - longest_stall
+                                  : time_to_start * (1 << slow_starts_));
+    timer_.start(longest_stall);
   }
   return true;
 }
 
-bool StandbyLink::await_answer() const {
-  return hears_from(*standby_.socket) &&
-         os::receive_packet(*standby_.socket).status == os::Packet::Status::ok;
+bool StandbyLink::send(const std::string& packet, std::span<const int> fds) {
+  while (!os::send_packet(*standby_.socket, packet, fds)) {
+    // The socket is full, unless the standby has ended. Each answer means that there is room.
+    const int owed = owed_;
+    if (!overdue_ || !read_answers(os::Deadline(overdue_->left()), owed - 1) || owed_ == owed)
+      return false;
+  }
+  return true;
+}
+
+bool StandbyLink::read_answers(const os::Deadline& deadline, int most_owed) {
+  while (owed_ > most_owed && os::await_readable(standby_.socket->get(), deadline)) {
+    if (os::receive_packet(*standby_.socket).status != os::Packet::Status::ok) return false;
+    has_started_ = true;
+    slow_starts_ = 0;
+    if (--owed_ == 0) overdue_.reset();
+    if (overdue_) overdue_.emplace(longest_silence);
+  }
+  return true;
+}
+
+void StandbyLink::on_timer() {
+  if (!overdue_ || !standby_.socket) return;
+  if (!read_answers(os::Deadline(Seconds::zero())) || (overdue_ && overdue_->passed())) {
+    replace();
+  } else {
+    timer_.start(longest_stall);
+  }
 }
 
 }  // namespace tensorshm::daemon

@@ -12,6 +12,7 @@ Group::Group(Context& context, std::string name, const Saved& saved, os::SharedF
       saved_(saved),
       control_fd_(std::move(control)),
       control_memory_(*control_fd_, sizeof(protocol::GroupControl)),
+      control_charge_(context.account.charge({.overhead_bytes = control_fd_->size_bytes()})),
       roster_(context.events, context.state, saved.id,
               [on_change](auto /*rank*/) { on_change(); }) {
   update_control();

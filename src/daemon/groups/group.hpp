@@ -53,6 +53,7 @@ class Group {
   Saved saved_;
   os::SharedFd control_fd_;
   os::SharedMemory control_memory_;
+  MemoryAccount::Charge control_charge_;
   Roster<RankRecord> roster_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <ranges>
 #include <string>
 
 #include "core/limits.hpp"
@@ -44,6 +45,7 @@ class Registry : public NameOwner {
     all_.erase(found);
     return nullptr;
   }
+  auto all() { return std::views::values(all_); }
   void settle_all() {
     for (auto at = all_.begin(); at != all_.end();) settle((at++)->first);
   }
@@ -63,6 +65,7 @@ class Registry : public NameOwner {
     if (found == nullptr) {
       auto [saved, control] = make();
       saved.layout = layout;
+      context_.account.check_room({.overhead_bytes = control.size_bytes()});
       found = &add(name, saved, os::share(std::move(control)));
     } else if (found->saved().layout != layout) {
       fail<Conflict>(

@@ -1,5 +1,7 @@
 #include "daemon/memory/account.hpp"
 
+#include <set>
+
 #include "core/fail.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
@@ -7,71 +9,108 @@
 namespace tensorshm::daemon {
 namespace {
 
-/// A framework's own allocation is not the store's.
+constexpr std::pair<DeviceKind, Id> the_host{DeviceKind::cpu, {}};
+
 std::uint64_t counted_bytes(const Region& region) {
-  return region.raw && !region.has_token ? 0 : std::min(region.bytes, max_memory_bytes);
+  return region.is_foreign() ? 0 : std::min(region.bytes, max_memory_bytes);
+}
+
+/// Adds to `total` until the result is destroyed, and then calls `on_end`.
+template <class OnEnd>
+std::shared_ptr<const void> add_for_now(std::uint64_t& total, std::uint64_t bytes, OnEnd on_end) {
+  total += bytes;
+  return {&total, [&total, bytes, on_end](const void* /*same*/) {
+            invariant(bytes <= total, "a device is credited only what it was charged");
+            total -= bytes;
+            on_end();
+          }};
 }
 
 }  // namespace
 
-std::optional<std::uint64_t> MemoryAccount::limit_of(const DeviceKey& device) const {
-  std::optional<std::uint64_t> own;
-  std::optional<std::uint64_t> for_each_gpu;
+std::optional<std::uint64_t> MemoryAccount::limit_of_each_gpu() const {
+  std::optional<std::uint64_t> latest;
   for (const Limit& limit : limits_) {
-    if (limit.kind == device.first && limit.device_uuid == device.second) own = limit.bytes;
-    if (!limit.device_uuid && device.first != DeviceKind::cpu) for_each_gpu = limit.bytes;
+    if (!limit.device_uuid) latest = limit.bytes;
   }
-  return own ? own : for_each_gpu;
+  return latest;
 }
 
-void MemoryAccount::check_room(std::span<const Region> regions) const {
+std::optional<std::uint64_t> MemoryAccount::limit_of(const DeviceKey& device) const {
+  std::optional<std::uint64_t> latest = device == the_host ? std::nullopt : limit_of_each_gpu();
+  for (const Limit& limit : limits_) {
+    if (limit.kind == device.first && limit.device_uuid == device.second) latest = limit.bytes;
+  }
+  return latest;
+}
+
+std::uint64_t MemoryAccount::used_on(const DeviceKey& device,
+                                     std::uint64_t more_overhead_bytes) const {
+  const auto found = region_bytes_.find(device);
+  const std::uint64_t overhead = device == the_host ? overhead_bytes_ + more_overhead_bytes : 0;
+  return (found != region_bytes_.end() ? found->second : 0) + overhead -
+         std::min(overhead, free_overhead_bytes);
+}
+
+void MemoryAccount::check_room(const Footprint& wanted) const {
+  if (limit_of(the_host)) recount_();
   try {
-    check(regions);
+    check(wanted);
   } catch (const OutOfMemory&) {
     reclaim_();
-    check(regions);
+    check(wanted);
   }
 }
 
-void MemoryAccount::check(std::span<const Region> regions) const {
-  std::map<DeviceKey, std::uint64_t> wanted;
-  for (const Region& region : regions) {
-    std::uint64_t& bytes = wanted[{region.kind, region.device_uuid}];
+void MemoryAccount::check(const Footprint& wanted) const {
+  std::map<DeviceKey, std::uint64_t> more{
+      {the_host, used_on(the_host, wanted.overhead_bytes) - used_on(the_host)}};
+  for (const Region& region : wanted.regions) {
+    std::uint64_t& bytes = more[{region.kind, region.device_uuid}];
     if (!charges_.contains(region.id))
       bytes = std::min(bytes + counted_bytes(region), max_memory_bytes);
   }
-  for (const auto& [device, bytes] : wanted) {
-    const auto limit = limit_of(device);
-    const auto found = used_bytes_.find(device);
-    const std::uint64_t used = found != used_bytes_.end() ? found->second : 0;
-    if (!limit || bytes == 0 || used + bytes <= *limit) continue;
+  for (const auto& [device, bytes] : more) {
+    const std::uint64_t used = used_on(device);
+    // With no limit, this only keeps the sum from overflowing.
+    const std::uint64_t limit = limit_of(device).value_or(8 * max_memory_bytes);
+    if (bytes == 0 || used + bytes <= limit) continue;
     fail<OutOfMemory>(
-        "{} more would pass the daemon's limit of {} on {}, where it holds {}; `tensorshm ls` "
+        "{} more would pass the daemon's limit of {} on {}, where it holds {}; `tensorshm top` "
         "shows what, old versions included",
-        format_bytes(bytes), format_bytes(*limit),
-        device.first == DeviceKind::cpu ? "the host" : format_gpu_uuid(device.second),
-        format_bytes(used));
+        format_bytes(bytes), format_bytes(limit),
+        device == the_host ? "the host" : format_gpu_uuid(device.second), format_bytes(used));
   }
 }
 
-std::vector<MemoryAccount::Charge> MemoryAccount::charge(std::span<const Region> regions) {
-  std::vector<Charge> charges;
-  for (const Region& region : has_limits() ? regions : std::span<const Region>()) {
-    Charge charge = charges_[region.id].lock();
-    if (!charge) {
-      std::uint64_t& used = used_bytes_[{region.kind, region.device_uuid}];
-      const std::uint64_t bytes = counted_bytes(region);
-      used += bytes;
-      charge = {&used, [this, &used, bytes, id = region.id](const void* /*same*/) {
-                  invariant(bytes <= used, "a device is credited only what it was charged");
-                  used -= bytes;
-                  charges_.erase(id);
-                }};
-      charges_[region.id] = charge;
+MemoryAccount::Charge MemoryAccount::charge(const Footprint& footprint) {
+  Charge parts{add_for_now(overhead_bytes_, footprint.overhead_bytes, [] {})};
+  for (const Region& region : footprint.regions) {
+    std::shared_ptr<const void> part = charges_[region.id].lock();
+    if (!part) {
+      charges_[region.id] = part =
+          add_for_now(region_bytes_[{region.kind, region.device_uuid}], counted_bytes(region),
+                      [this, id = region.id] { charges_.erase(id); });
     }
-    charges.push_back(std::move(charge));
+    parts.push_back(std::move(part));
   }
-  return charges;
+  return parts;
+}
+
+protocol::Usage::Reply MemoryAccount::usage() const {
+  reclaim_();
+  recount_();
+  std::set<DeviceKey> devices{the_host};
+  for (const auto& [device, bytes] : region_bytes_) {
+    if (bytes != 0) devices.insert(device);
+  }
+  for (const Limit& limit : limits_) {
+    if (limit.device_uuid) devices.emplace(limit.kind, *limit.device_uuid);
+  }
+  protocol::Usage::Reply usage{{}, limit_of_each_gpu()};
+  for (const DeviceKey& device : devices)
+    usage.devices.push_back({device.first, device.second, used_on(device), limit_of(device)});
+  return usage;
 }
 
 }  // namespace tensorshm::daemon

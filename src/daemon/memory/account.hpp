@@ -3,11 +3,9 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <span>
-#include <string>
 #include <vector>
 
-#include "core/manifest.hpp"
+#include "protocol/memory_messages.hpp"
 
 namespace tensorshm::daemon {
 
@@ -19,12 +17,21 @@ struct Limit {
   static auto fields(auto& self) { return std::tie(self.kind, self.device_uuid, self.bytes); }
 };
 
-/// Counts the memory of entries and channels on each device. With no limit, it counts nothing. It
-/// does no I/O.
+/// The memory that one thing keeps alive.
+struct Footprint {
+  std::vector<Region> regions{};
+  /// Host memory that has no tensors: manifests, control blocks, and rings' tables.
+  std::uint64_t overhead_bytes = 0;
+};
+
+/// Counts the store's memory on each device. It does no I/O.
 class MemoryAccount {
  public:
-  /// Its region counts for as long as any copy of it lives, and must not outlive the MemoryAccount.
-  using Charge = std::shared_ptr<const void>;
+  /// So much overhead is not counted, so that an entry can be as large as the host's limit.
+  static constexpr std::uint64_t free_overhead_bytes = 1 << 20;
+
+  /// Its memory counts for as long as any copy of it lives. It must not outlive the account.
+  using Charge = std::vector<std::shared_ptr<const void>>;
 
   explicit MemoryAccount(std::vector<Limit> limits) : limits_(std::move(limits)) {}
   MemoryAccount(const MemoryAccount&) = delete;
@@ -33,20 +40,28 @@ class MemoryAccount {
   bool has_limits() const { return !limits_.empty(); }
   /// `reclaim` is to drop the charges of whatever is no longer in use. It runs before a refusal.
   void on_shortage(std::function<void()> reclaim) { reclaim_ = std::move(reclaim); }
-  /// Throws OutOfMemory if these regions would pass a limit.
-  void check_room(std::span<const Region> regions) const;
+  /// `recount` is to renew the charges of what grows by itself. It runs before the account is read.
+  void on_reading(std::function<void()> recount) { recount_ = std::move(recount); }
+
+  /// Throws OutOfMemory if it would pass a limit.
+  void check_room(const Footprint& wanted) const;
   /// A region that is charged already counts once.
-  std::vector<Charge> charge(std::span<const Region> regions);
+  Charge charge(const Footprint& footprint);
+  protocol::Usage::Reply usage() const;
 
  private:
   using DeviceKey = std::pair<DeviceKind, Id>;
 
-  void check(std::span<const Region> regions) const;
+  void check(const Footprint& wanted) const;
+  std::uint64_t used_on(const DeviceKey& device, std::uint64_t more_overhead_bytes = 0) const;
   std::optional<std::uint64_t> limit_of(const DeviceKey& device) const;
+  std::optional<std::uint64_t> limit_of_each_gpu() const;
 
   std::vector<Limit> limits_;
   std::function<void()> reclaim_ = [] {};
-  std::map<DeviceKey, std::uint64_t> used_bytes_;
+  std::function<void()> recount_ = [] {};
+  std::map<DeviceKey, std::uint64_t> region_bytes_;
+  std::uint64_t overhead_bytes_ = 0;
   std::map<Id, std::weak_ptr<const void>> charges_;
 };
 

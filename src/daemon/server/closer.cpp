@@ -2,19 +2,29 @@
 
 #include <sys/eventfd.h>
 
+#include <algorithm>
+#include <iterator>
+
+#include "os/lease.hpp"
 #include "os/process.hpp"
 
 namespace tensorshm::daemon {
-namespace {
 
-constexpr std::uint64_t quick_to_free_bytes = 4 << 20;
-
-}  // namespace
+void RetiredFds::add(RetiredFds other) {
+  std::ranges::move(other.leases, std::back_inserter(leases));
+  std::ranges::move(other.fds, std::back_inserter(fds));
+  nbytes += other.nbytes;
+}
 
 Closer::Closer(os::EventLoop& events)
     : finished_(events, os::checked_fd(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an eventfd"),
                 [this] { report(); }),
-      thread_(os::start_thread("closer", [this] { work(); })) {}
+      thread_(os::start_thread("closer", [this] { work(); })),
+      in_passing_([this](os::Fd fd) {
+        std::vector<os::SharedFd> one;
+        one.push_back(os::share(std::move(fd)));
+        enqueue(std::move(one), [] {});
+      }) {}
 
 Closer::~Closer() {
   {
@@ -25,13 +35,23 @@ Closer::~Closer() {
   thread_.join();
 }
 
-void Closer::close(std::vector<os::SharedFd> fds, std::uint64_t nbytes,
-                   std::function<void()> done) {
-  if (nbytes <= quick_to_free_bytes) {
-    fds.clear();
-    done();
-    return;
+void Closer::close(RetiredFds retired, std::function<void()> done) {
+  for (const os::SharedFd& lease : retired.leases) os::end_lease(*lease);
+  std::ranges::move(retired.leases, std::back_inserter(retired.fds));
+  if (retired.nbytes > os::SlowCloses::quick_bytes)
+    return enqueue(std::move(retired.fds), std::move(done));
+  {
+    const os::SlowCloses on_the_spot(nullptr);
+    retired.fds.clear();
   }
+  done();
+}
+
+void Closer::after_all(std::function<void()> done) {
+  callbacks_.empty() ? done() : enqueue({}, std::move(done));
+}
+
+void Closer::enqueue(std::vector<os::SharedFd> fds, std::function<void()> done) {
   callbacks_.push_back(std::move(done));
   const std::lock_guard lock(mutex_);
   queue_.push_back(std::move(fds));

@@ -5,18 +5,19 @@
 namespace tensorshm::daemon {
 
 /// The clients' sessions, and those of their requests that wait for a name to change.
+///
+/// It keeps a reserve of descriptors and of connections, so that an operator can always get in.
+/// Nothing that lasts may draw on it, and a newcomer takes the place of the longest idle.
 class Connections {
  public:
   /// Tries to answer a request. False if it must wait.
   using Attempt = std::function<bool(Session&)>;
 
-  /// `tidy` runs after each packet and each hang-up.
-  Connections(os::EventLoop& events, const Router& router, std::function<void()> tidy)
-      : events_(events), router_(router), tidy_(std::move(tidy)) {}
+  Connections(os::EventLoop& events, const Router& router) : events_(events), router_(router) {}
 
   /// Takes the socket, unless it throws for the limit on connections.
   void admit(os::Fd& socket, const std::optional<Error>& refusal);
-  void close_all() { sessions_.clear(); }
+  void close_all();
 
   std::size_t size() const { return sessions_.size(); }
   /// Null once it has ended.
@@ -33,12 +34,17 @@ class Connections {
   };
 
   void on_readable(SessionId id);
+  void close(SessionId id);
+  /// False if every session has a request in progress.
+  bool close_longest_idle();
 
   os::EventLoop& events_;
   const Router& router_;
-  std::function<void()> tidy_;
+  DescriptorsInFlight in_flight_;
   std::map<SessionId, Session> sessions_;
   std::map<SessionId, Parked> parked_;
+  std::map<SessionId, std::uint64_t> last_heard_;
+  std::uint64_t packets_ = 0;
   SessionId last_session_ = 0;
 };
 

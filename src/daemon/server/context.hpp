@@ -4,6 +4,7 @@
 #include "daemon/memory/account.hpp"
 #include "daemon/server/closer.hpp"
 #include "daemon/server/names.hpp"
+#include "daemon/server/reservations.hpp"
 #include "daemon/server/router.hpp"
 
 namespace tensorshm::daemon {
@@ -13,12 +14,21 @@ namespace tensorshm::daemon {
 /// of it.
 struct Context {
   Context(os::EventLoop& events, ReplicatedState& state, std::vector<Limit> limits)
-      : events(events), state(state), account(std::move(limits)), closer(events) {}
+      : events(events),
+        state(state),
+        account(std::move(limits)),
+        closer(events),
+        leases(events, state, closer),
+        reservations(state, account, leases) {
+    account.on_shortage([this] { leases.check_all(); });
+  }
 
   os::EventLoop& events;
   ReplicatedState& state;
   MemoryAccount account;
   Closer closer;
+  LeaseWatcher leases;
+  Reservations reservations;
   Router router;
   Names names;
 };

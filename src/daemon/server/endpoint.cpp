@@ -5,7 +5,6 @@
 #include <sys/inotify.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -33,13 +32,15 @@ bool is_unlinked(const os::Fd& file) {
 
 }  // namespace
 
-Endpoint::Endpoint(os::EventLoop& events, ReplicatedState& state,
-                   const std::filesystem::path& directory, std::optional<gid_t> group, Admit admit)
+Endpoint::Endpoint(os::EventLoop& events, ReplicatedState& state, Options options, Admit admit,
+                   std::function<bool()> has_clients)
     : events_(events),
       state_(state),
-      group_(group),
+      options_(std::move(options)),
       admit_(std::move(admit)),
-      spare_(os::open_spare()) {
+      has_clients_(std::move(has_clients)),
+      spare_(os::open_spare()),
+      repair_timer_(events, [this] { repair(); }) {
   state.for_each<EndpointRecord>([this](const auto&, const auto& record, const auto& fds) {
     socket_inode_ = record.socket_inode;
     directory_ = fds.at(0);
@@ -47,7 +48,7 @@ Endpoint::Endpoint(os::EventLoop& events, ReplicatedState& state,
     in_use_mark_ = fds.at(2);
     listener_.emplace(events_, fds.at(3), [this] { accept(); });
   });
-  if (!listener_) claim(directory);
+  if (!listener_) claim();
   watch_lock_file();
   repair();
 }
@@ -58,7 +59,8 @@ void Endpoint::save() {
              {directory_, lock_, in_use_mark_, listener_->shared_fd()});
 }
 
-void Endpoint::claim(const std::filesystem::path& directory) {
+void Endpoint::claim() {
+  const std::filesystem::path& directory = options_.directory;
   protocol::Directory opened = protocol::open_directory(directory, true);
   if (opened.owner != ::geteuid()) {
     fail<PermissionDenied>("only user {}, who owns {}, can run its daemon", opened.owner,
@@ -75,8 +77,8 @@ void Endpoint::claim(const std::filesystem::path& directory) {
   ::flock(in_use_mark_->get(), LOCK_SH | LOCK_NB);
   // The setgid bit tells members that the directory is shared on purpose.
   if (const std::string path = directory_->path();
-      group_ && (::chown(path.c_str(), static_cast<uid_t>(-1), *group_) != 0 ||
-                 ::chmod(path.c_str(), 02750) != 0)) {
+      options_.group && (::chown(path.c_str(), static_cast<uid_t>(-1), *options_.group) != 0 ||
+                         ::chmod(path.c_str(), 02750) != 0)) {
     os::throw_errno("share the directory with the group");
   }
   listen();
@@ -92,11 +94,23 @@ void Endpoint::watch_lock_file() {
 }
 
 Endpoint::~Endpoint() {
-  if (!orphaned_) ::unlinkat(directory_->get(), protocol::socket_name, 0);
+  if (orphaned_) return;
+  ::unlinkat(directory_->get(), protocol::socket_name, 0);
+  if (!is_provisional_) return;
+  ::unlinkat(directory_->get(), protocol::lock_name, 0);
+  ::rmdir(options_.directory.c_str());
+}
+
+void Endpoint::mark_limits(bool has_limits) const {
+  if (has_limits) {
+    ::mknodat(directory_->get(), protocol::limits_mark_name, S_IFREG | 0600, 0);
+  } else {
+    ::unlinkat(directory_->get(), protocol::limits_mark_name, 0);
+  }
 }
 
 bool Endpoint::try_to_lock() {
-  // No daemon ever unlinks the file: two could then each lock a different one.
+  // The file goes only with its directory: two daemons could else each lock a different one.
   lock_ = os::share(os::checked_fd(::openat(directory_->get(), protocol::lock_name,
                                             O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600),
                                    "open the daemon's lock file"));
@@ -112,7 +126,7 @@ void Endpoint::listen() {
                     [this] { accept(); });
   socket_inode_ = inode_of_socket(*directory_);
   save();
-  if (::fchmodat(folder, protocol::socket_name, group_ ? 0660 : 0600, 0) != 0) {
+  if (::fchmodat(folder, protocol::socket_name, options_.group ? 0660 : 0600, 0) != 0) {
     os::throw_errno("set the socket's permissions");
   }
 }
@@ -132,6 +146,7 @@ void Endpoint::accept() {
     if (!socket) return;
     const std::optional<Error> refusal = refusal_for(socket);
     admit_(socket, refusal);
+    is_provisional_ = false;
   } catch (const Error& error) {
     // Closing with the hello unread would reset the connection, and the reason with it.
     if (socket && os::poll_readable(socket.get(), os::Deadline(std::chrono::milliseconds(5)))) {
@@ -147,7 +162,8 @@ void Endpoint::accept() {
 
 std::optional<Error> Endpoint::refusal_for(const os::Fd& socket) const {
   const os::Credentials peer = os::peer_credentials(socket);
-  if (peer.uid == ::geteuid() || (group_ && std::ranges::count(peer.groups, *group_) != 0)) {
+  if (peer.uid == ::geteuid() ||
+      (options_.group && std::ranges::count(peer.groups, *options_.group) != 0)) {
     return std::nullopt;
   }
   return Error(ErrorCode::permission_denied,
@@ -164,25 +180,37 @@ void Endpoint::on_lock_file_event() {
   }
   if (!is_unlinked(*lock_)) return repair();
   // Making the file again at once would get in the way of `rm -r`.
-  os::Fd timer(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC));
-  const itimerspec once{.it_interval = {}, .it_value = {0, 300'000'000}};
-  if (::timerfd_settime(timer.get(), 0, &once, nullptr) != 0) return repair();
-  repair_timer_.emplace(events_, std::move(timer), [this] {
-    repair_timer_.reset();
-    repair();
-  });
+  repair_timer_.start(std::chrono::milliseconds(300));
+}
+
+// If its parent has gone too, somebody is clearing up after a whole job.
+bool Endpoint::make_directory_again() {
+  std::error_code ignored;
+  if (!(options_.is_supervised || has_clients_()) ||
+      !std::filesystem::exists(options_.directory.parent_path(), ignored)) {
+    return false;
+  }
+  try {
+    claim();
+  } catch (const Error&) {
+    return false;
+  }
+  is_provisional_ = !options_.is_supervised;
+  return true;
 }
 
 void Endpoint::repair() {
+  if (orphaned_) return;
   try {
     if (is_unlinked(*lock_)) {
-      orphaned_ = is_unlinked(*directory_) || !try_to_lock();
+      orphaned_ = is_unlinked(*directory_) ? !make_directory_again() : !try_to_lock();
       if (orphaned_) return;
       save();
       watch_lock_file();
     }
     // Another one is from a server that died before the standby had it.
     if (inode_of_socket(*directory_) != socket_inode_) listen();
+    mark_limits(options_.has_limits);
   } catch (const NotFound&) {
     orphaned_ = true;
   } catch (const Error&) {

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "daemon/failover/replicated_state.hpp"
-#include "os/event_loop.hpp"
+#include "os/timer.hpp"
 #include "protocol/directory.hpp"
 
 namespace tensorshm::daemon {
@@ -26,19 +26,31 @@ class Endpoint {
   /// Gets each new connection, with the reason to turn it away if there is one.
   using Admit = std::function<void(os::Fd& socket, const std::optional<Error>& refusal)>;
 
+  struct Options {
+    std::filesystem::path directory;
+    std::optional<gid_t> group;  ///< Its members may connect too.
+    bool has_limits = false;
+    /// An operator runs it. One that a client has started ends with its directory.
+    bool is_supervised = false;
+  };
+
   /// Takes over the one in the replicated state, if there is one. Else it throws Conflict if
-  /// another daemon serves the directory. Members of `group` may connect too.
-  Endpoint(os::EventLoop& events, ReplicatedState& state, const std::filesystem::path& directory,
-           std::optional<gid_t> group, Admit admit);
+  /// another daemon serves the directory.
+  Endpoint(os::EventLoop& events, ReplicatedState& state, Options options, Admit admit,
+           std::function<bool()> has_clients);
   Endpoint(const Endpoint&) = delete;
   Endpoint& operator=(const Endpoint&) = delete;
   ~Endpoint();
 
-  /// The directory was deleted or has another daemon, so no new client can ever arrive.
-  bool orphaned() const { return orphaned_; }
+  /// Its directory is gone, or is another daemon's, or has been made again only for the clients
+  /// that were connected. So the daemon is to end with the last of them.
+  bool is_abandoned() const { return orphaned_ || is_provisional_; }
+  /// Whether clients are kept from starting a daemon after this one.
+  void mark_limits(bool has_limits) const;
 
  private:
-  void claim(const std::filesystem::path& directory);
+  void claim();
+  bool make_directory_again();
   void save();
   bool try_to_lock();
   void listen();
@@ -51,16 +63,18 @@ class Endpoint {
   os::EventLoop& events_;
   ReplicatedState& state_;
   os::SharedFd directory_;
-  std::optional<gid_t> group_;
+  Options options_;
   Admit admit_;
+  std::function<bool()> has_clients_;
   os::SharedFd lock_;
   os::SharedFd in_use_mark_;
   os::Fd spare_;  // Given up to accept a client when descriptors run out, and tell it so.
   std::optional<os::EventLoop::Watch> listener_;
   std::optional<os::EventLoop::Watch> lock_file_watch_;
-  std::optional<os::EventLoop::Watch> repair_timer_;
+  os::Timer repair_timer_;
   std::uint64_t socket_inode_ = 0;
   bool orphaned_ = false;
+  bool is_provisional_ = false;
 };
 
 }  // namespace tensorshm::daemon

@@ -41,7 +41,7 @@ class Router {
     on<Request>(std::bind_front(method, &part));
   }
   /// Lets clients send the requests that need this feature.
-  void offer(std::string feature) { features_.names.push_back(std::move(feature)); }
+  void offer(std::string_view feature) { features_.names.emplace_back(feature); }
 
   /// Throws Unsupported for a request from a later release.
   void dispatch(SessionId id, Session& session, Session::Request request) const;

@@ -17,9 +17,32 @@ constexpr std::size_t max_request_fds = 4096;
 
 }  // namespace
 
-Session::Session(os::EventLoop& events, os::Fd socket, std::function<void()> on_readable,
-                 std::optional<Error> refusal)
-    : watch_(events, std::move(socket), std::move(on_readable)), refusal_(std::move(refusal)) {}
+bool DescriptorsInFlight::has_room_for(std::size_t count) {
+  constexpr std::size_t most = 256;  // A quarter of the usual limit.
+  if (total_ + count <= most) return true;
+  std::erase_if(by_socket_, [this](const auto& item) {
+    if (os::peer_has_unread(*item.first)) return false;
+    total_ -= item.second;
+    return true;
+  });
+  return total_ + count <= most;
+}
+
+void DescriptorsInFlight::add(const os::Fd& socket, std::size_t count) {
+  if (count == 0) return;
+  by_socket_[&socket] += count;
+  total_ += count;
+}
+
+void DescriptorsInFlight::forget(const os::Fd& socket) {
+  if (const auto known = by_socket_.extract(&socket)) total_ -= known.mapped();
+}
+
+Session::Session(os::EventLoop& events, os::Fd socket, DescriptorsInFlight& in_flight,
+                 std::function<void()> on_readable, std::optional<Error> refusal)
+    : watch_(events, std::move(socket), std::move(on_readable)),
+      in_flight_(in_flight),
+      refusal_(std::move(refusal)) {}
 
 std::optional<Session::Request> Session::receive() {
   using enum os::Packet::Status;
@@ -30,6 +53,7 @@ std::optional<Session::Request> Session::receive() {
     end();
     return std::nullopt;
   }
+  in_flight_.forget(watch_.fd());
   try {
     if (packet.status == too_large) fail<FormatError>("a message is too large");
     if (packet.status == out_of_descriptors) os::throw_errno("give the daemon a segment", EMFILE);
@@ -47,8 +71,10 @@ std::optional<Session::Request> Session::interpret(std::string packet, std::vect
   }
   const protocol::Type type = protocol::decode_header(packet).type;
   unanswered_ = type;
-  if (type == protocol::Type::more) {
-    send(protocol::encode(next_header(), protocol::Nothing{}));
+  has_waited_ = false;
+  is_pulling_ = type == protocol::Type::more;
+  if (is_pulling_) {
+    send(type, {});
     return std::nullopt;
   }
   outgoing_.clear();
@@ -88,28 +114,27 @@ void Session::refuse(const Error& error) {
   if (error.code() == ErrorCode::system && reason.find("daemon") == std::string::npos) {
     reason.insert(0, "in the daemon: ");
   }
-  send(protocol::encode({}, protocol::Failure{error.code(), reason}));
+  send(protocol::Type::failure, Encoder::of(protocol::Failure{error.code(), reason}));
   if (!greeted() || error.code() == ErrorCode::format) end();
 }
 
-protocol::Header Session::next_header() const {
-  const std::size_t later = outgoing_.size() - std::min(outgoing_.size(), os::max_packet_fds);
-  return {unanswered_.value_or(protocol::Type::failure), static_cast<std::uint32_t>(later)};
-}
-
-void Session::send(const std::string& packet) {
+void Session::send(protocol::Type type, const std::string& body) {
+  std::size_t count = std::min(outgoing_.size(), os::max_packet_fds);
+  if (count != 0 && !is_pulling_ && (has_waited_ || !in_flight_.has_room_for(count))) count = 0;
   std::vector<os::SharedFd> batch;
   std::vector<int> fds;
-  for (; !outgoing_.empty() && batch.size() < os::max_packet_fds; outgoing_.pop_front()) {
+  for (; batch.size() < count; outgoing_.pop_front()) {
     fds.push_back(batch.emplace_back(outgoing_.front())->get());
   }
+  const protocol::Header header{type, static_cast<std::uint32_t>(outgoing_.size())};
   unanswered_.reset();
   try {
-    if (!os::send_packet(watch_.fd(), packet, fds)) end();
+    if (!os::send_packet(watch_.fd(), Encoder::of(header) + body, fds)) return end();
+    in_flight_.add(watch_.fd(), count);
   } catch (const Error& error) {
     outgoing_.clear();
     if (fds.empty()) return end();
-    send(protocol::encode({}, protocol::Failure{error.code(), error.what()}));
+    send(protocol::Type::failure, Encoder::of(protocol::Failure{error.code(), error.what()}));
   }
 }
 

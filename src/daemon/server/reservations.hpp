@@ -1,0 +1,48 @@
+#pragma once
+
+#include "daemon/memory/account.hpp"
+#include "daemon/server/lease_watcher.hpp"
+
+namespace tensorshm::daemon {
+
+/// Its descriptor is the witness.
+struct ReservationRecord {
+  static constexpr const char* prefix = "reservation/";
+  static constexpr bool is_added = true;
+  Id id{};
+  std::vector<RegionRecord> regions{};
+  std::uint64_t overhead_bytes = 0;
+  static auto fields(auto& self) { return std::tie(self.id, self.regions, self.overhead_bytes); }
+  static bool is_sound(std::size_t fd_count) { return fd_count == 1; }
+};
+
+/// Counts memory that only clients hold: drafts, groups' buffers, and rings that the daemon has let
+/// go of. Each counts until its witness, a file, has no lease, and so ends with its holders.
+///
+/// Changes go into the replicated state, for the caller to commit.
+class Reservations {
+ public:
+  Reservations(ReplicatedState& state, MemoryAccount& account, LeaseWatcher& leases);
+  Reservations(const Reservations&) = delete;
+  Reservations& operator=(const Reservations&) = delete;
+
+  /// Does nothing if it has that id already.
+  void add(const Id& id, const Footprint& footprint, const os::SharedFd& witness);
+  /// For memory that something else is charged for by now. Does nothing if there is none.
+  void end(const Id& id);
+
+ private:
+  struct Kept {
+    MemoryAccount::Charge charge;
+    LeaseWatcher::Ticket ticket = 0;
+  };
+
+  void keep(const ReservationRecord& saved, const os::SharedFd& witness);
+
+  ReplicatedState& state_;
+  MemoryAccount& account_;
+  LeaseWatcher& leases_;
+  std::map<Id, Kept> kept_;
+};
+
+}  // namespace tensorshm::daemon
