@@ -63,9 +63,9 @@ class TENSORSHM_API Entry : public TensorMap {
 /// uncommitted leaves no trace.
 class TENSORSHM_API Draft : public TensorMap {
  public:
-  /// Waits for all work on the draft's device, publishes, and returns the version. Unless the draft
-  /// is `writable`, its tensors are read-only from here on. Throws Conflict if `if_version` does
-  /// not hold, and Closed the second time.
+  /// Waits for all work on the draft's device and its peers, publishes, and returns the version.
+  /// Unless the draft is `writable`, its tensors are read-only from here on. Throws Conflict if
+  /// `if_version` does not hold, and Closed the second time.
   std::uint64_t commit();
   /// The same, but waits for `stream` alone.
   std::uint64_t commit(StreamRef stream);

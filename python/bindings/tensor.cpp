@@ -16,10 +16,11 @@ using namespace nb::literals;
 using Pair = std::pair<int, int>;
 
 template <class Managed>
-nb::object make_capsule(Tensor tensor) {
+nb::object make_capsule(Tensor tensor, [[maybe_unused]] std::uint64_t flags = 0) {
   static constexpr const char* name =
       std::is_same_v<Managed, DLManagedTensor> ? "dltensor" : "dltensor_versioned";
   auto* managed = to_dlpack<Managed>(std::move(tensor));
+  if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) managed->flags |= flags;
   PyObject* capsule = PyCapsule_New(managed, name, [](PyObject* self) {
     if (PyCapsule_IsValid(self, name) == 0) return;  // A consumer renamed it, and now owns it.
     auto* unconsumed = static_cast<Managed*>(PyCapsule_GetPointer(self, name));
@@ -68,8 +69,10 @@ nb::object export_dlpack(const Tensor& tensor, std::optional<std::int64_t> strea
   if (kind != DeviceKind::cpu && stream != -1) {
     detail::TensorOwner::of(tensor)->hand_over(tensor.device(), to_stream(stream.value_or(0)));
   }
-  return to_capsule(copy.value_or(false) ? host_copy(tensor) : tensor,
-                    max_version && max_version->first >= 1);
+  const bool versioned = max_version && max_version->first >= 1;
+  if (!copy.value_or(false)) return to_capsule(tensor, versioned);
+  if (!versioned) return to_capsule(host_copy(tensor), false);
+  return make_capsule<DLManagedTensorVersioned>(host_copy(tensor), DLPACK_FLAG_BITMASK_IS_COPIED);
 }
 
 /// As in NumPy's array interface, or empty.

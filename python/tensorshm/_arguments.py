@@ -77,11 +77,25 @@ def torch_device_name(device: str) -> str:
     return device.replace("hip", "cuda")
 
 
+def _generic_torch_stream(stream: Any) -> int:
+    """The handle of a torch.Stream, which older releases give only through torch.cuda."""
+    if stream.device.type == "cpu":
+        return 0
+    if stream.device.type != "cuda":
+        raise InvalidArgument(f"the stream is on {stream.device}; pass a CUDA or ROCm stream")
+    same = sys.modules["torch"].cuda.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
+    return int(same.cuda_stream)
+
+
 def stream_handle(stream: Any) -> int:
     handle = stream
     if hasattr(stream, "__cuda_stream__"):
         described = stream.__cuda_stream__
         handle = (described() if callable(described) else described)[1]
+    elif hasattr(stream, "stream_id") and type(stream).__module__ == "torch":
+        handle = _generic_torch_stream(stream)
     else:
         stream = getattr(stream, "stream_base", stream)  # Paddle wraps its streams.
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))

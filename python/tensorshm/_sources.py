@@ -131,7 +131,8 @@ class Borrowed:
         options: dict[str, Any] = {}
         kind, gpu = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (1, 0)
         if kind in _DLPACK_GPUS and not self._ordered:
-            options["stream"] = -1
+            # JAX takes -1 for a stream's handle. Given none, it waits until the array is ready.
+            options["stream"] = None if package_of(value) in ("jax", "jaxlib") else -1
         elif kind in _DLPACK_GPUS:
             if self._stream is None:
                 is_cupy = package_of(value) == "cupy"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "backend/flags.hpp"
 #include "backend/kernels.hpp"
@@ -30,7 +31,16 @@ class Backend {
 
   Device device() const { return device_; }
   Id uuid() const { return uuid_; }
-  Placement placement() { return {device_.kind, uuid_, memory().granularity_bytes()}; }
+  Placement placement() {
+    check_own_uuid();
+    return {device_.kind, uuid_, memory().granularity_bytes()};
+  }
+  /// Throws DeviceError if another device has the same UUID, so that it names neither.
+  void check_own_uuid() const {
+    if (!uuid_clash_.empty()) throw DeviceError(uuid_clash_);
+  }
+  /// Only before other threads can see it.
+  void note_uuid_clash(std::string message) { uuid_clash_ = std::move(message); }
 
   Memory& memory() { return *jobs_.memory; }
   Kernels& kernels() { return *jobs_.kernels; }
@@ -48,6 +58,7 @@ class Backend {
  private:
   Device device_;
   Id uuid_;
+  std::string uuid_clash_;
   Jobs jobs_;
 };
 

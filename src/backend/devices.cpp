@@ -87,7 +87,9 @@ Backend& backend_in_use() {
 
 Backend& backend_for(StreamRef stream) {
   try {
-    return backend_for(Device::cuda(driver_for(DeviceKind::cuda).index_of(stream)));
+    Backend& gpu = backend_for(Device::cuda(driver_for(DeviceKind::cuda).index_of(stream)));
+    if (number_of_stream(stream) > per_thread_stream) gpu.streams().owns(stream);
+    return gpu;
   } catch (const Unsupported&) {
     return host::backend();
   }
@@ -99,16 +101,33 @@ Backend& backend_for(const Region& region) {
   std::string reason;
   try {
     for (Backend* gpu : gpu::Driver::of(region.kind).devices()) {
-      if (gpu->uuid() == region.device_uuid) return *gpu;
-      visible.push_back(format_gpu_uuid(gpu->uuid()));
+      if (gpu->uuid() != region.device_uuid) continue;
+      gpu->check_own_uuid();
+      return *gpu;
+    }
+    for (const Backend* gpu : gpu::Driver::of(region.kind).devices()) {
+      visible.push_back(describe_uuid(region.kind, gpu->uuid()));
     }
     reason = fmt::format("only {}", fmt::join(visible, ", "));
   } catch (const Unsupported& error) {
     reason = fmt::format("none ({})", error.what());
   }
-  fail<DeviceError>("it is on {}, and this process sees {}; add that GPU to {}_VISIBLE_DEVICES",
-                    format_gpu_uuid(region.device_uuid), reason,
-                    region.kind == DeviceKind::hip ? "HIP" : "CUDA");
+  const Id& uuid = region.device_uuid;
+  const std::string spellings = may_be_mig_uuid(uuid)
+                                    ? fmt::format(", as {} if it is a MIG instance and else as {}",
+                                                  format_mig_uuid(uuid), format_gpu_uuid(uuid))
+                                    : "";
+  fail<DeviceError>("it is on {}, and this process sees {}; add that GPU to {}_VISIBLE_DEVICES{}",
+                    describe_uuid(region.kind, uuid), reason,
+                    region.kind == DeviceKind::hip ? "HIP" : "CUDA", spellings);
+}
+
+std::string describe_uuid(DeviceKind kind, const Id& uuid) {
+  try {
+    return gpu::Driver::of(kind).spell(uuid);
+  } catch (const Error&) {
+    return format_gpu_uuid(uuid);  // There is no driver to ask.
+  }
 }
 
 std::string describe_device(const Region& region) {
@@ -116,7 +135,7 @@ std::string describe_device(const Region& region) {
     return to_string(backend_for(region).device());
   } catch (const DeviceError&) {
     return fmt::format("{}:{}", to_string(Device{region.kind, Device::current}),
-                       format_gpu_uuid(region.device_uuid));
+                       describe_uuid(region.kind, region.device_uuid));
   }
 }
 

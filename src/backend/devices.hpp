@@ -19,11 +19,15 @@ TENSORSHM_API Backend& backend_or_default(std::optional<Device> device);
 /// The GPU whose context is current on this thread, else the host. It initialises no driver.
 TENSORSHM_API Backend& backend_in_use();
 
-/// The GPU that `stream` belongs to, or the host if there is no driver.
+/// The GPU that `stream` belongs to, or the host if there is no driver. Throws InvalidArgument
+/// for a stream that the GPU's primary context cannot use.
 Backend& backend_for(StreamRef stream);
 
-/// Throws DeviceError if this process cannot see the region's GPU.
+/// Throws DeviceError if this process cannot see the region's GPU, or sees two with its UUID.
 Backend& backend_for(const Region& region);
+
+/// "GPU-<uuid>", or "MIG-<uuid>" for what is known or likely to be a MIG instance.
+std::string describe_uuid(DeviceKind kind, const Id& uuid);
 
 /// "cuda:0", or "cuda:GPU-<uuid>" if this process cannot see it.
 std::string describe_device(const Region& region);

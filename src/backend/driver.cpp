@@ -1,5 +1,6 @@
 #include "backend/driver.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "backend/cuda/cuda.hpp"
@@ -35,15 +36,39 @@ Driver::Driver(std::unique_ptr<Calls> calls) : calls_(std::move(calls)) {
   stop_host_flags_at_exit();
   for (int index = 0; index < calls_->device_count(); ++index) {
     devices_.push_back(
-        &owned_.emplace_back(std::make_unique<GpuDevice>(*calls_, index))->backend());
+        &owned_.emplace_back(std::make_unique<GpuDevice>(*calls_, index, devices_))->backend());
   }
+  note_uuid_clashes();
+}
+
+void Driver::note_uuid_clashes() {
+  for (Backend* one : devices_) {
+    const auto twin = std::ranges::find_if(devices_, [one](const Backend* other) {
+      return other != one && other->uuid() == one->uuid();
+    });
+    if (twin == devices_.end()) continue;
+    one->note_uuid_clash(fmt::format(
+        "{} and {} have the same UUID, {}, so processes cannot agree on which has the memory; "
+        "leave only one of them in {}_VISIBLE_DEVICES",
+        to_string(one->device()), to_string((*twin)->device()), spell(one->uuid()),
+        calls_->vendor().name));
+  }
+}
+
+std::string Driver::spell(const Id& uuid) const {
+  const auto is_mig = [this](const Backend* gpu) { return calls_->is_mig(gpu->device().index); };
+  const auto visible = std::ranges::find(devices_, uuid, &Backend::uuid);
+  const bool as_mig = visible != devices_.end()
+                          ? is_mig(*visible)
+                          : may_be_mig_uuid(uuid) && std::ranges::any_of(devices_, is_mig);
+  return as_mig ? format_mig_uuid(uuid) : format_gpu_uuid(uuid);
 }
 
 int Driver::index_of(StreamRef stream) const {
   if (number_of_stream(stream) <= per_thread_stream) return current_index();
-  int index = 0;
-  calls_->check(calls_->device_of(stream, index), "find a stream's device");
-  return index;
+  StreamHome home;
+  calls_->check(calls_->home_of(stream, home), "find a stream's device");
+  return home.device;
 }
 
 std::optional<int> Driver::index_of(const void* pointer) const {

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "backend/gpu/device.hpp"
@@ -25,9 +26,12 @@ class Driver {
   int index_of(StreamRef stream) const;
   /// Nothing for host memory.
   std::optional<int> index_of(const void* pointer) const;
+  /// As the driver's list of visible devices takes it. Of a hidden device, that is a guess.
+  std::string spell(const Id& uuid) const;
 
  private:
   explicit Driver(std::unique_ptr<Calls> calls);
+  void note_uuid_clashes();
 
   std::unique_ptr<Calls> calls_;
   std::vector<std::unique_ptr<GpuDevice>> owned_;

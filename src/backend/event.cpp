@@ -10,8 +10,9 @@ void Event::wait() const {
 }
 
 void wait_for_stream(Device device, StreamRef stream) {
-  const bool fills_host_memory = !device.is_gpu() && stream != StreamRef{};
-  Backend& backend = fills_host_memory ? backend_for(stream) : backend_for(device);
+  const bool is_elsewhere =
+      stream != StreamRef{} && !(device.is_gpu() && backend_for(device).streams().owns(stream));
+  Backend& backend = is_elsewhere ? backend_for(stream) : backend_for(device);
   if (backend.streams().inspect(stream).capturing) {
     throw InvalidArgument("cannot wait for a stream during graph capture; end the capture first");
   }

@@ -38,8 +38,8 @@ class Event {
   EventRef event_;
 };
 
-/// Waits for the work that is queued on `stream` by now. For the host, that is any GPU's stream, or
-/// nothing if it is empty.
+/// Waits for the work that is queued on `stream` by now. It may be any GPU's. A default stream is
+/// `device`'s, and for the host an empty one is none.
 TENSORSHM_API void wait_for_stream(Device device, StreamRef stream);
 
 }  // namespace tensorshm

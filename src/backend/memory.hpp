@@ -3,12 +3,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "os/fd.hpp"
 #include "tensorshm/access.hpp"
 #include "tensorshm/device.hpp"
 
 namespace tensorshm {
+
+class Backend;
 
 using Range = std::span<std::byte>;
 
@@ -27,6 +30,8 @@ class Memory {
   virtual bool can_export() = 0;
   /// Whether map() takes segments of `peer`, another device of this kind.
   virtual bool can_reach(Device /*peer*/) { return true; }
+  /// The other devices that can reach this one's mappings, and on which this process may have work.
+  virtual std::vector<Backend*> peers_in_use() { return {}; }
   /// Throws OutOfMemory if segments of this size in all cannot be had, where create() cannot tell.
   virtual void check_room(std::uint64_t bytes) = 0;
 
@@ -36,7 +41,7 @@ class Memory {
   virtual os::Fd create(Range range) = 0;
   virtual void map(Range range, const os::Fd& segment, Access access) = 0;
   /// Lets the device use a whole reservation, once create() or map() has filled it. ROCm refuses
-  /// that for some parts of one.
+  /// that for some parts of one. Its peers get the same access, as far as the driver allows.
   virtual void grant(Range /*whole*/, Access /*access*/) {}
   /// On the host, turns a range from create() into a published one. Unless `writable`, it can no
   /// longer change the segment. Its addresses stay valid.

@@ -39,7 +39,8 @@ class Streams {
 
   /// A stream that does not wait for the default stream, and is never destroyed.
   virtual StreamRef create() = 0;
-  /// Whether work for this device can be queued on `stream`.
+  /// Whether work for this device can be queued on `stream`. Throws InvalidArgument for one that
+  /// is the device's, but in a context where that cannot be done.
   virtual bool owns(StreamRef stream) = 0;
   virtual StreamFacts inspect(StreamRef stream) = 0;
 

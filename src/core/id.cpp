@@ -23,4 +23,8 @@ std::string format_gpu_uuid(const Id& uuid) {
   return text;
 }
 
+std::string format_mig_uuid(const Id& uuid) { return format_gpu_uuid(uuid).replace(0, 3, "MIG"); }
+
+bool may_be_mig_uuid(const Id& uuid) { return uuid[6] >> 4U == 5 && uuid[8] >> 6U == 2; }
+
 }  // namespace tensorshm

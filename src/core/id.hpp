@@ -12,4 +12,10 @@ using Id = std::array<std::uint8_t, 16>;
 /// As nvidia-smi or rocminfo writes it.
 std::string format_gpu_uuid(const Id& uuid);
 
+/// The same for an instance of NVIDIA's Multi-Instance GPU.
+std::string format_mig_uuid(const Id& uuid);
+
+/// Instances have UUIDs of version 5. Those of whole GPUs have no version, so one in 64 passes too.
+bool may_be_mig_uuid(const Id& uuid);
+
 }  // namespace tensorshm

@@ -88,8 +88,12 @@ RawHandle parse_handle(std::string_view bytes) {
   }
   if (from_pytorch && bytes[1] == 'c' && bytes.size() == raw.size() + 2) bytes.remove_prefix(2);
   if (bytes.size() != raw.size()) {
+    const char* hint = bytes.size() == 66
+                           ? " and an unknown prefix"
+                           : ". If Paddle made it, set "
+                             "FLAGS_use_vmm_auto_growth_best_fit_allocator_v2=0 in the exporter";
     fail<InvalidArgument>("a raw handle has 64 bytes, or 66 in PyTorch's form; this one has {}{}",
-                          bytes.size(), bytes.size() == 66 ? " and an unknown prefix" : "");
+                          bytes.size(), hint);
   }
   std::memcpy(raw.data(), bytes.data(), raw.size());
   return raw;

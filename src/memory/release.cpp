@@ -51,6 +51,10 @@ class Releaser {
     if (!exiting_) gpu.streams().drain();
   }
 
+  void drain_peers(Backend& gpu) {
+    for (Backend* peer : peers_of(gpu)) keep_trying([&] { drain(*peer); });
+  }
+
   bool exiting() const { return exiting_; }
 
   void defer_to(std::weak_ptr<const PeerWaits> waits) {
@@ -97,12 +101,22 @@ class Releaser {
         });
       }
     }
-    if (!gpus.empty()) keep_trying([this] { wait_for_peers(); });
+    if (!gpus.empty()) keep_trying([this] { wait_for_other_ranks(); });
+    for (Backend* gpu : std::set(gpus)) {
+      const std::vector<Backend*> peers = peers_of(*gpu);
+      gpus.insert(peers.begin(), peers.end());
+    }
     for (Backend* gpu : gpus) keep_trying([&] { drain(*gpu); });
     return !exiting_;
   }
 
-  void wait_for_peers() {
+  std::vector<Backend*> peers_of(Backend& gpu) const {
+    std::vector<Backend*> peers;
+    if (!exiting_) keep_trying([&] { peers = gpu.memory().peers_in_use(); });
+    return peers;
+  }
+
+  void wait_for_other_ranks() {
     std::unique_lock lock(mutex_);
     const auto all = peer_waits_;
     lock.unlock();
@@ -183,6 +197,8 @@ std::unique_lock<std::shared_mutex> lock_out_driver_users() {
 }
 
 void drain_now(Backend& gpu) { os::process_wide<Releaser>().drain(gpu); }
+
+void drain_peers_now(Backend& gpu) { os::process_wide<Releaser>().drain_peers(gpu); }
 
 bool process_is_exiting() { return os::process_wide<Releaser>().exiting(); }
 

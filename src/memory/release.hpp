@@ -10,8 +10,8 @@
 
 namespace tensorshm {
 
-/// Destroys `resources` on a background thread, once `gpus` have done all the work that is queued
-/// by now, on any stream. Returns at once.
+/// Destroys `resources` on a background thread, once `gpus` and their peers have done all the work
+/// that is queued by now, on any stream. Returns at once.
 ///
 /// Waiting for a whole GPU holds up other threads' launches, so that step is left until `marks`,
 /// which stand in the streams known to use the resources, have been reached.
@@ -50,6 +50,10 @@ std::shared_lock<std::shared_mutex> try_to_use_driver();
 
 /// Waits for all of a GPU's queued work, on this thread.
 void drain_now(Backend& gpu);
+
+/// The same for the other GPUs that can reach its memory. None gets a context for this, and one
+/// whose context is dead is passed over.
+void drain_peers_now(Backend& gpu);
 
 /// From then on, the driver may be gone.
 bool process_is_exiting();

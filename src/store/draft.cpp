@@ -105,6 +105,7 @@ std::uint64_t detail::DraftState::commit(std::optional<StreamRef> stream) {
   for (const auto& mapping : unpublished_->version()->mappings) {
     Backend& backend = mapping->backend();
     stream ? wait_for_stream(backend.device(), *stream) : backend.streams().synchronize();
+    if (!stream) drain_peers_now(backend);
   }
   const std::uint64_t version = std::exchange(unpublished_, std::nullopt)->publish_and_hold();
   published_ = true;

@@ -167,6 +167,7 @@ class detail::FollowerState final : public StreamUser, public Contents {
 
   void drain() const {
     for (Backend* gpu : windows_.usage.gpus) drain_now(*gpu);
+    for (Backend* gpu : windows_.usage.gpus) drain_peers_now(*gpu);
   }
 
   void map(const Followed& version) const {

@@ -90,6 +90,32 @@ def test_memory_with_no_raw_handle_is_refused_by_its_allocator(rig):
 
 
 @pytest.mark.gpu
+@pytest.mark.needs("virtual_memory")
+def test_virtual_memory_is_refused_with_the_flag_that_paddle_needs(rig):
+    with pytest.raises(
+        tensorshm.Unsupported, match="FLAGS_use_vmm_auto_growth_best_fit_allocator_v2=0"
+    ):
+        ipc.export(tensorshm.Pool(rig.device).empty(4, "int32"))
+
+
+@pytest.mark.gpu
+def test_jax_is_not_given_the_stream_that_it_takes_for_a_handle(rig):
+    handle = ipc.export(rig.tensor(VALUES))
+    tensor = ipc.open(handle, VALUES.shape, "int32")
+
+    class Array:
+        __module__ = "jaxlib._jax"
+        __dlpack_device__ = staticmethod(tensor.__dlpack_device__)
+
+        def __dlpack__(self, *, stream=None, **options):
+            if stream == -1:
+                raise RuntimeError("CUDA_ERROR_INVALID_HANDLE")
+            return tensor.__dlpack__(stream=stream, **options)
+
+    assert ipc.export(Array()) == handle
+
+
+@pytest.mark.gpu
 def test_a_named_handle_is_72_private_bytes_that_the_program_can_show(
     rig, spawn, shm_name, directory
 ):

@@ -111,6 +111,10 @@ hipError_t hipDeviceCanAccessPeer(int* can, int device, int peer) {
   return finish(cuDeviceCanAccessPeer(can, device, peer));
 }
 
+hipError_t hipDevicePrimaryCtxGetState(hipDevice_t device, unsigned* flags, int* active) {
+  return finish(cuDevicePrimaryCtxGetState(device, flags, active));
+}
+
 hipError_t hipDeviceSynchronize() { return run(cuCtxSynchronize); }
 
 hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {

@@ -23,9 +23,10 @@ CUresult translate(const hipMemAllocationProp* given, CUmemAllocationProp& out) 
     int type, handle_type, location_type, device;
   };
   const Places at = version() < 503 ? Places{4, 3, 1, 2} : Places{0, 1, 2, 3};
-  std::array<int, 5> words{};
+  std::array<int, 7> words{};
   std::memcpy(words.data(), given, sizeof words);
   out = shareable_on(words[at.device]);
+  if (version() >= 503) out.allocFlags.gpuDirectRDMACapable = words[6] >> 8 & 1;
   const bool is_right =
       words[at.type] == 1 && words[at.handle_type] == 1 && words[at.location_type] == 1;
   return is_right ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;

@@ -92,9 +92,14 @@ hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKin
   return run([&] { return cuMemcpyAsync(address(to), address(from), bytes, native(stream)); });
 }
 
+// Between peers, AMD's is an ordinary copy, for which the stream's GPU needs access to both sides.
 hipError_t hipMemcpyPeerAsync(void* to, int to_device, const void* from, int from_device,
                               size_t bytes, hipStream_t stream) {
   return run([&] {
+    int are_peers = 0;
+    if (const CUresult result = cuDeviceCanAccessPeer(&are_peers, from_device, to_device))
+      return result;
+    if (are_peers != 0) return cuMemcpyAsync(address(to), address(from), bytes, native(stream));
     CUcontext target = nullptr;
     CUcontext source = nullptr;
     if (const CUresult result = context_of(to_device, target)) return result;

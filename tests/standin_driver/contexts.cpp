@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <sstream>
@@ -13,15 +14,21 @@
 namespace standin {
 namespace {
 
-// The UUID of physical device n has the byte 0xa0 + n sixteen times.
+bool devices_are(std::string_view kind) {
+  const char* given = std::getenv("STANDIN_DEVICES");
+  return given != nullptr && given == kind;
+}
+
+// The UUID of physical device n starts with the byte 0xa0 + n.
 std::vector<int> visible_devices() {
   const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
   std::istringstream items(listed != nullptr ? listed : "0,1");
+  const std::string prefix = devices_are("mig") ? "MIG-" : "GPU-";
   std::vector<int> found;
   for (std::string item; std::getline(items, item, ',');) {
-    if (item == "0" || item.starts_with("GPU-a0")) {
+    if (item == "0" || item.starts_with(prefix + "a0")) {
       found.push_back(0);
-    } else if (item == "1" || item.starts_with("GPU-a1")) {
+    } else if (item == "1" || item.starts_with(prefix + "a1")) {
       found.push_back(1);
     } else {
       break;
@@ -49,6 +56,10 @@ State& state() {
 bool lacks(std::string_view feature) {
   const char* listed = std::getenv("STANDIN_LACKS");
   return listed != nullptr && std::string_view(listed).find(feature) != std::string_view::npos;
+}
+
+bool are_peers(int physical, int other) {
+  return physical != other && !lacks("peer-access") && !devices_are("mig");
 }
 
 ThreadState& this_thread() {
@@ -104,18 +115,41 @@ CUresult cuDeviceGetCount(int* count) {
 }
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
-  return with_device(device,
-                     [&](CUctx_st& it) { std::memset(uuid, 0xA0 + it.physical, sizeof *uuid); });
+  return with_device(device, [&](CUctx_st& it) {
+    std::memset(uuid, 0xA0 + (devices_are("twins") ? 0 : it.physical), sizeof *uuid);
+    if (devices_are("mig")) uuid->bytes[6] = 0x50;  // Its version.
+  });
 }
 
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute /*attribute*/, CUdevice device) {
-  const bool lacking = lacks("export");
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+  return with_device(device, [&](CUctx_st&) {
+    std::snprintf(name, size, "Stand-in%s", devices_are("mig") ? " MIG 1g.8gb" : "");
+  });
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  const bool is_about_rdma =
+      attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED ||
+      attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+  const bool lacking = lacks(is_about_rdma ? "rdma" : "export");
   return with_device(device, [&](CUctx_st&) { *value = lacking ? 0 : 1; });
 }
 
 CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
-  const bool lacking = device == peer || lacks("peer-access");
-  return with_device(device, [&](CUctx_st&) { *can = lacking ? 0 : 1; });
+  if (static_cast<std::size_t>(peer) >= state().contexts.size()) return CUDA_ERROR_INVALID_DEVICE;
+  return with_device(device, [&](CUctx_st& it) {
+    ++state().counts["peer queries"];
+    *can = are_peers(it.physical, state().contexts[peer].physical) ? 1 : 0;
+  });
+}
+
+// The headers of CUDA 13 no longer declare this form, which drivers still have.
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" CUresult cuCtxCreate_v2(CUcontext* context, unsigned /*flags*/, CUdevice device) {
+  return with_device(device, [&](CUctx_st& primary) {
+    *context = &state().other_contexts.emplace_back(CUctx_st{device, primary.physical, true});
+    this_thread().stack.at(this_thread().depth++) = *context;
+  });
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {

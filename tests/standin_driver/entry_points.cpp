@@ -27,8 +27,8 @@ extern "C" long standin_fail_call(long nth) {
   return std::exchange(state().calls_until_failure, nth);
 }
 
-/// "maps", "unmaps", "raw opens" and "raw closes" so far, or live "handles", "reservations" and
-/// "pins".
+/// "maps", "unmaps", "grants", "peer queries", "raw opens" and "raw closes" so far, or live
+/// "handles", "reservations" and "pins".
 extern "C" long standin_count(const char* what) {
   const Lock lock(state().mutex);
   state().counts["reservations"] = static_cast<long>(state().reserved.size());

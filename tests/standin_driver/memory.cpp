@@ -40,11 +40,13 @@ std::size_t used_bytes(int physical) {
   return bytes;
 }
 
-Handle allocate(std::size_t bytes, int physical) {
+Handle allocate(std::size_t bytes, int physical, bool for_rdma) {
   if (bytes > device_bytes - used_bytes(physical)) return {};
-  const int fd = ::memfd_create(("standin-gpu" + std::to_string(physical)).c_str(), MFD_CLOEXEC);
+  // The name tells an importer what it is.
+  const std::string name = "standin-gpu" + std::to_string(physical) + (for_rdma ? "-rdma" : "");
+  const int fd = ::memfd_create(name.c_str(), MFD_CLOEXEC);
   if (fd < 0 || ::ftruncate(fd, static_cast<off_t>(bytes)) != 0) return {};
-  Handle handle{std::make_shared<Allocation>(fd, bytes, physical), fd};
+  Handle handle{std::make_shared<Allocation>(fd, bytes, physical, for_rdma), fd};
   std::memset(handle.allocation->shadow, 0xA5, std::min<std::size_t>(bytes, 64 << 10));
   return handle;
 }
@@ -54,6 +56,16 @@ int ordinal_of(int physical) {
     if (context.physical == physical) return context.ordinal;
   }
   return -1;
+}
+
+CUresult check_grant(const CUmemAccessDesc& rights, const Allocation& allocation) {
+  const auto ordinal = static_cast<std::size_t>(rights.location.id);
+  if (rights.location.type != CU_MEM_LOCATION_TYPE_DEVICE) return CUDA_ERROR_INVALID_VALUE;
+  if (ordinal >= state().contexts.size()) return CUDA_ERROR_INVALID_DEVICE;
+  const int physical = state().contexts[ordinal].physical;
+  if (physical == allocation.physical) return CUDA_SUCCESS;
+  if (!are_peers(physical, allocation.physical)) return CUDA_ERROR_INVALID_DEVICE;
+  return lacks("peer-grants") ? CUDA_ERROR_TOO_MANY_PEERS : CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -78,10 +90,11 @@ CUresult unreserve(CUdeviceptr base, std::size_t bytes) {
   return CUDA_SUCCESS;
 }
 
-Allocation::Allocation(int fd, std::size_t bytes, int physical)
+Allocation::Allocation(int fd, std::size_t bytes, int physical, bool for_rdma)
     : shadow(static_cast<char*>(::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0))),
       bytes(bytes),
-      physical(physical) {
+      physical(physical),
+      for_rdma(for_rdma) {
   ::madvise(shadow, bytes, MADV_DONTFORK);
 }
 
@@ -122,7 +135,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* out, size_t bytes,
                      const CUmemAllocationProp* properties, unsigned long long /*flags*/) {
   return enter(Needs::driver, [&](Lock&) {
     if (bytes == 0 || bytes % page_bytes != 0) return CUDA_ERROR_INVALID_VALUE;
-    Handle handle = allocate(bytes, state().contexts.at(properties->location.id).physical);
+    const bool for_rdma = properties->allocFlags.gpuDirectRDMACapable != 0;
+    if (for_rdma && (lacks("rdma") || lacks("capable-memory"))) return CUDA_ERROR_INVALID_DEVICE;
+    Handle handle =
+        allocate(bytes, state().contexts.at(properties->location.id).physical, for_rdma);
     return handle.allocation ? make_handle(out, std::move(handle)) : CUDA_ERROR_OUT_OF_MEMORY;
   });
 }
@@ -159,12 +175,13 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* out, void*
     const int physical = path[prefix.size()] - '0';
     if (ordinal_of(physical) < 0) return CUDA_ERROR_INVALID_DEVICE;
     const auto bytes = static_cast<std::size_t>(::lseek(fd, 0, SEEK_END));
+    const bool for_rdma = path.find("-rdma") != std::string::npos;
     if (lacks("import") || (lacks("sharing") && !has_exported)) {
-      Handle other = allocate(bytes, physical);
+      Handle other = allocate(bytes, physical, for_rdma);
       std::memset(other.allocation->shadow, 0, std::min<std::size_t>(bytes, 64 << 10));
       return make_handle(out, std::move(other));
     }
-    return make_handle(out, {std::make_shared<Allocation>(fd, bytes, physical)});
+    return make_handle(out, {std::make_shared<Allocation>(fd, bytes, physical, for_rdma)});
   });
 }
 
@@ -214,12 +231,19 @@ CUresult cuMemSetAccess(CUdeviceptr base, size_t bytes, const CUmemAccessDesc* r
     const auto reservation = state().reserved.find(base);
     if (reservation == state().reserved.end() || reservation->second != bytes)
       return CUDA_ERROR_INVALID_VALUE;
-    for (CUdeviceptr at = base; at < base + bytes;) {
+    ++state().counts["grants"];
+    std::vector<Mapped*> parts;
+    for (CUdeviceptr at = base; at < base + bytes; at += parts.back()->bytes) {
       const auto found = state().mapped.find(at);
       if (found == state().mapped.end()) return CUDA_ERROR_INVALID_VALUE;
-      for (size_t i = 0; i < count; ++i)
-        found->second.access.at(rights[i].location.id) = rights[i].flags;
-      at += found->second.bytes;
+      parts.push_back(&found->second);
+      for (size_t i = 0; i < count; ++i) {
+        if (const CUresult result = check_grant(rights[i], *found->second.allocation))
+          return result;
+      }
+    }
+    for (Mapped* part : parts) {
+      for (size_t i = 0; i < count; ++i) part->access.at(rights[i].location.id) = rights[i].flags;
     }
     return CUDA_SUCCESS;
   });
@@ -227,7 +251,7 @@ CUresult cuMemSetAccess(CUdeviceptr base, size_t bytes, const CUmemAccessDesc* r
 
 CUresult cuMemAlloc(CUdeviceptr* base, size_t bytes) {
   return enter(Needs::context, [&](Lock&) {
-    const Handle handle = allocate(bytes, current_context()->physical);
+    const Handle handle = allocate(bytes, current_context()->physical, !lacks("rdma"));
     if (!handle.allocation) return CUDA_ERROR_OUT_OF_MEMORY;
     *base = reserve(bytes);
     Mapped& mapping = state().mapped[*base] = {handle.allocation,
@@ -289,6 +313,8 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* wanted, voi
         answer = on_device ? ordinal_of(found->second.allocation->physical) : -2;
       } else if (wanted[i] == CU_POINTER_ATTRIBUTE_BUFFER_ID) {
         *static_cast<std::uint64_t*>(answers[i]) = on_device ? found->second.id : 0;
+      } else if (wanted[i] == CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE) {
+        answer = on_device && found->second.allocation->for_rdma ? 1 : 0;
       } else if (wanted[i] != CU_POINTER_ATTRIBUTE_IS_MANAGED &&
                  wanted[i] != CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE) {
         return CUDA_ERROR_NOT_SUPPORTED;

@@ -59,9 +59,10 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* base, CUipcMemHandle raw, unsigned flag
     RawHandle handle{};
     std::memcpy(&handle, &raw, sizeof handle);
     if (handle.pid == ::getpid()) return CUDA_ERROR_INVALID_CONTEXT;
-    if (handle.physical != current_context()->physical &&
-        flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) {
-      return CUDA_ERROR_PEER_ACCESS_NOT_ENABLED;
+    if (handle.physical != current_context()->physical) {
+      if (flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) return CUDA_ERROR_PEER_ACCESS_NOT_ENABLED;
+      if (!are_peers(current_context()->physical, static_cast<int>(handle.physical)))
+        return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
     }
     for (const auto& [address, mapping] : state().mapped) {
       if (mapping.opened_in == current_context() && mapping.id == handle.inode)

@@ -4,7 +4,11 @@
 //
 // It has two devices. Their memory is memfds, at addresses that the host cannot touch, and starts
 // out dirty. Each stream runs its work late, on a thread of its own, and work that touches unmapped
-// or read-only memory poisons its context, as on a GPU.
+// or read-only memory poisons its context, as on a GPU. Events and kernels work only with streams
+// of their own context. No stream waits for another unless it is told to, not even the default one.
+//
+// STANDIN_DEVICES=mig makes the devices MIG instances, and STANDIN_DEVICES=twins gives them one
+// UUID.
 
 #include <cuda.h>
 
@@ -25,10 +29,13 @@ struct CUctx_st {
   bool active = false;
   CUresult fault = CUDA_SUCCESS;
   CUstream default_stream = nullptr;
+  std::map<std::uint64_t, CUstream> per_thread_streams{};
 };
 
 struct CUstream_st {
   CUcontext context = nullptr;
+  /// For a green context's stream, the handle that the driver reports in the place of `context`.
+  CUcontext green_context = nullptr;
   std::uint64_t id = 0;
   std::deque<std::function<void()>> queue;
   std::condition_variable wake;
@@ -54,7 +61,7 @@ inline constexpr std::size_t device_bytes = std::size_t{8} << 30;
 
 /// Physical memory. The stand-in reaches it through `shadow`.
 struct Allocation {
-  Allocation(int fd, std::size_t bytes, int physical);
+  Allocation(int fd, std::size_t bytes, int physical, bool for_rdma = false);
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
@@ -62,6 +69,7 @@ struct Allocation {
   char* shadow;
   std::size_t bytes;
   int physical;
+  bool for_rdma;
 };
 
 struct Mapped {
@@ -76,8 +84,9 @@ struct Mapped {
 struct State {
   std::mutex mutex;
   std::condition_variable progress;
-  int initialised_in = 0;  // A process id.
-  std::deque<CUctx_st> contexts;
+  int initialised_in = 0;         // A process id.
+  std::deque<CUctx_st> contexts;  // The primary ones, by ordinal.
+  std::deque<CUctx_st> other_contexts;
   std::deque<CUstream_st> streams;
   std::map<CUdeviceptr, Mapped> mapped;
   std::map<CUdeviceptr, std::size_t> reserved;
@@ -89,9 +98,13 @@ struct State {
 State& state();
 
 /// Whether STANDIN_LACKS lists it: "export", "import" (which then gives zeros), "sharing" (the
-/// same, but only in a process that has exported nothing), "peer-access", "stream-writes" or
-/// "stream-waits".
+/// same, but only in a process that has exported nothing), "peer-access", "peer-grants" (the
+/// devices say that they are peers, and are refused access), "rdma", "capable-memory" (it is
+/// declared, and then refused), "stream-writes" or "stream-waits".
 bool lacks(std::string_view feature);
+
+/// Whether one device may be given access to another's memory.
+bool are_peers(int physical, int other);
 
 using Lock = std::unique_lock<std::mutex>;
 
@@ -99,6 +112,7 @@ using Lock = std::unique_lock<std::mutex>;
 struct ThreadState {
   std::array<CUcontext, 64> stack{};
   std::size_t depth = 0;
+  std::uint64_t serial = 0;  // Given with its first stream of its own.
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 };
 static_assert(std::is_trivially_destructible_v<ThreadState>);

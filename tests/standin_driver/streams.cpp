@@ -57,7 +57,12 @@ CUstream resolve(CUstream stream) {
     if (stream->destroyed) std::abort();  // The real driver may crash here too.
     return stream;
   }
-  CUstream& standard = current_context()->default_stream;
+  static std::uint64_t threads = 0;
+  std::uint64_t& serial = this_thread().serial;
+  if (stream == CU_STREAM_PER_THREAD && serial == 0) serial = ++threads;
+  CUstream& standard = stream == CU_STREAM_PER_THREAD
+                           ? current_context()->per_thread_streams[serial]
+                           : current_context()->default_stream;
   if (standard == nullptr) standard = new_stream();
   return standard;
 }
@@ -106,6 +111,16 @@ CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
   });
 }
 
+/// A stream of a new green context within the current one. CUDA 12.0 has no calls for that.
+extern "C" CUresult standin_green_stream(CUstream* stream) {
+  return enter(Needs::context, [&](Lock&) {
+    *stream = new_stream();
+    (*stream)->green_context = &state().other_contexts.emplace_back(
+        CUctx_st{current_context()->ordinal, current_context()->physical, true});
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuStreamDestroy(CUstream handle) {
   return with_stream(handle, [](Lock&, CUstream stream) {
     stream->destroyed = true;
@@ -116,7 +131,8 @@ CUresult cuStreamDestroy(CUstream handle) {
 
 CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
   return enter(handle <= CU_STREAM_PER_THREAD ? Needs::context : Needs::driver, [&](Lock&) {
-    *context = resolve(handle)->context;
+    const CUstream_st& stream = *resolve(handle);
+    *context = stream.green_context != nullptr ? stream.green_context : stream.context;
     return CUDA_SUCCESS;
   });
 }

@@ -11,6 +11,16 @@
 #include "backend/transfer.hpp"
 #include "state.hpp"
 
+struct CUmod_st {
+  CUcontext context;
+  const char* text;
+};
+
+struct CUfunc_st {
+  CUcontext context;
+  const char* entry;
+};
+
 namespace standin {
 namespace {
 
@@ -46,6 +56,18 @@ struct Side {
   CUdeviceptr address;
   bool on_host = false;
 };
+
+// The driver copies plain memory from anywhere. Virtual memory needs the access that was set for
+// it.
+Side side_of_copy(CUcontext of_stream, CUdeviceptr address) {
+  const auto found = find_mapped(address);
+  if (found != state().mapped.end() && found->second.id != 0) {
+    const auto& access = found->second.access;
+    const auto home = std::ranges::find(access, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+    return {&state().contexts.at(home - access.begin()), address};
+  }
+  return {of_stream, address, !is_inside(state().reserved, address)};
+}
 
 void move_bytes(Side to, Side from, std::size_t bytes) {
   for (std::size_t done = 0; done < bytes;) {
@@ -87,10 +109,10 @@ class Windows {
   explicit Windows(CUcontext context) : context_(context) {}
 
   template <class T>
-  void open(T*& pointer, long long first_byte, long long end_byte) {
+  void open(T*& pointer, long long first_byte, long long end_byte, bool write) {
     const auto bytes = static_cast<std::size_t>(end_byte - first_byte);
     const Window& window = open_.emplace_back(
-        reach(context_, reinterpret_cast<CUdeviceptr>(pointer) + first_byte, bytes, false, false));
+        reach(context_, reinterpret_cast<CUdeviceptr>(pointer) + first_byte, bytes, write, false));
     if (window.bytes != bytes) throw Fault();
     pointer = reinterpret_cast<T*>(window.data - first_byte);
   }
@@ -107,22 +129,24 @@ void check_pinned(const void* flags) {
 
 void signal_step(CUcontext context, tensorshm::Signal signal) {
   Windows windows(context);
-  windows.open(signal.steps, 0, sizeof *signal.steps);
+  windows.open(signal.steps, 0, sizeof *signal.steps, true);
   check_pinned(signal.ranks);
   send_signal(signal);
 }
 
 void transfer(CUcontext context, tensorshm::Transfer job) {
   Windows windows(context);
-  windows.open(job.steps, 0, sizeof *job.steps);
-  for (int i = 0; i < job.stage_count; ++i) windows.open(job.stages[i], 0, 2 * job.slot_bytes);
+  windows.open(job.steps, 0, sizeof *job.steps, false);
+  const bool stages = job.action == tensorshm::Transfer::Action::stage;
+  for (int i = 0; i < job.stage_count; ++i)
+    windows.open(job.stages[i], 0, 2 * job.slot_bytes, stages);
   long long first = 0;
   long long end = job.tensor.run_bytes;
   for (int axis = 0; axis < job.tensor.axes; ++axis) {
     const long long far = (job.tensor.extents[axis] - 1) * job.tensor.stride_bytes[axis];
     (far < 0 ? first : end) += far;
   }
-  if (job.bytes != 0) windows.open(job.tensor.data, first, end);
+  if (job.bytes != 0) windows.open(job.tensor.data, first, end, !stages);
   run_transfer(job, {0, 1});
 }
 
@@ -161,8 +185,8 @@ using namespace standin;
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   return enter(Needs::context, [&](Lock& lock) {
-    const Side out{current_context(), to, !is_inside(state().reserved, to)};
-    const Side in{current_context(), from, !is_inside(state().reserved, from)};
+    const Side out = side_of_copy(resolve(stream)->context, to);
+    const Side in = side_of_copy(resolve(stream)->context, from);
     launch(stream, [=] { move_bytes(out, in, bytes); });
     for (const Side& side : {out, in}) {
       const bool pageable = side.on_host && !is_inside(state().pinned, side.address);
@@ -181,7 +205,7 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr fro
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
   return enter(Needs::context, [&](Lock&) {
-    return launch(stream, [=, context = current_context()] {
+    return launch(stream, [=, context = resolve(stream)->context] {
       for (std::size_t done = 0; done < bytes;) {
         const Window out = reach(context, to + done, bytes - done, true, false);
         std::memset(out.data, value, out.bytes);
@@ -209,6 +233,7 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
                              unsigned flags) {
   return enter(Needs::context, [&](Lock&) {
     if (flags != CU_STREAM_WAIT_VALUE_GEQ || lacks("stream-waits")) return CUDA_ERROR_NOT_SUPPORTED;
+    if (resolve(stream)->context != current_context()) return CUDA_ERROR_INVALID_CONTEXT;
     return launch(stream, [=, flag = reinterpret_cast<cuuint32_t*>(address)] {
       for (check_pinned(flag); std::atomic_ref(*flag).load() < value; check_pinned(flag)) {
         std::this_thread::sleep_for(std::chrono::microseconds(100));
@@ -219,25 +244,27 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return enter(Needs::context, [&](Lock&) {
-    *module = static_cast<CUmodule>(const_cast<void*>(image));
+    static auto& modules = *new std::deque<CUmod_st>;
+    *module = &modules.emplace_back(CUmod_st{current_context(), static_cast<const char*>(image)});
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   return enter(Needs::context, [&](Lock&) {
-    const char* entry =
-        std::strstr(reinterpret_cast<const char*>(module), (std::string(".entry ") + name).c_str());
-    *function = reinterpret_cast<CUfunction>(const_cast<char*>(entry));
-    return entry != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+    static auto& functions = *new std::deque<CUfunc_st>;
+    const char* entry = std::strstr(module->text, (std::string(".entry ") + name).c_str());
+    if (entry == nullptr) return CUDA_ERROR_NOT_FOUND;
+    *function = &functions.emplace_back(CUfunc_st{module->context, entry});
+    return CUDA_SUCCESS;
   });
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsigned, unsigned,
                         unsigned, unsigned, CUstream stream, void** arguments, void**) {
   return enter(Needs::context, [&](Lock&) {
-    std::function<void()> twin =
-        twin_of(reinterpret_cast<const char*>(function), current_context(), arguments);
+    if (function->context != resolve(stream)->context) return CUDA_ERROR_INVALID_HANDLE;
+    std::function<void()> twin = twin_of(function->entry, function->context, arguments);
     return twin ? launch(stream, std::move(twin)) : CUDA_ERROR_NOT_SUPPORTED;
   });
 }

@@ -4,7 +4,8 @@ import ctypes
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 NOT_READY = 600
-_pinned_for_good = []
+PER_THREAD_STREAM = 2
+_kept_for_good = []
 _WRITE_A_BYTE = b"""
 .version 7.0
 .target sm_52
@@ -56,6 +57,26 @@ class Driver:
         self.call("cuDevicePrimaryCtxGetState", ordinal, byref(flags), byref(active))
         return bool(active.value)
 
+    def can_reach(self, ordinal, other):
+        return bool(self._ask("cuDeviceCanAccessPeer", c_int, ordinal, other))
+
+    def offers_rdma(self, ordinal):
+        at_all, with_virtual_memory = 116, 110
+        return all(
+            self._ask("cuDeviceGetAttribute", c_int, it, ordinal)
+            for it in (at_all, with_virtual_memory)
+        )
+
+    def is_rdma_capable(self, address):
+        attribute, answer = c_int(15), c_uint64()
+        answers = c_void_p(ctypes.addressof(answer))
+        self.call("cuPointerGetAttributes", 1, byref(attribute), byref(answers), c_uint64(address))
+        return bool(answer.value)
+
+    def count(self, what):
+        """One of the stand-in's counters."""
+        return self.library.standin_count(what.encode())
+
     def push(self, ordinal):
         context = self._ask("cuDevicePrimaryCtxRetain", c_void_p, ordinal)
         self.call("cuCtxPushCurrent_v2", c_void_p(context))
@@ -78,7 +99,7 @@ class Driver:
         self.call("cuMemFree_v2", c_uint64(address))
 
     def pin(self, array):
-        _pinned_for_good.append(array)
+        _kept_for_good.append(array)
         self.call("cuMemHostRegister_v2", c_void_p(array.ctypes.data), c_size_t(array.nbytes), 0)
 
     def destroy_stream(self, stream):
@@ -86,6 +107,25 @@ class Driver:
 
     def new_stream(self):
         return self._ask("cuStreamCreate", c_void_p, 1)
+
+    def stream_of_another_context(self, ordinal=0):
+        self._ask("cuCtxCreate_v2", c_void_p, 0, ordinal)
+        stream = self.new_stream()
+        self.pop()
+        return stream
+
+    def green_stream(self):
+        """A stream with 16 of the first GPU's multiprocessors. None before CUDA 12.5."""
+        if self.is_standin:
+            return self._ask("standin_green_stream", c_void_p)
+        if not hasattr(self.library, "cuGreenCtxStreamCreate"):
+            return None
+        whole, part = (c_uint64 * 128)(), (c_uint64 * 128)()  # Each has room for a CUdevResource.
+        self.call("cuDeviceGetDevResource", 0, whole, 1)
+        self.call("cuDevSmResourceSplitByCount", part, byref(c_uint(1)), whole, None, 0, 16)
+        resources = self._ask("cuDevResourceGenerateDesc", c_void_p, part, 1)
+        context = self._ask("cuGreenCtxCreate", c_void_p, c_void_p(resources), 0, 1)
+        return self._ask("cuGreenCtxStreamCreate", c_void_p, c_void_p(context), 1, 0)
 
     def copy(self, to, source, nbytes, stream=0):
         self.call(
@@ -119,6 +159,11 @@ class Driver:
     def stall(self, stream, seconds):
         sleep = ctypes.CDLL(None).usleep
         self.call("cuLaunchHostFunc", c_void_p(stream), sleep, c_void_p(int(seconds * 1e6)))
+
+    def hold(self, stream, event):
+        """Stalls the stream until the threading.Event is set."""
+        _kept_for_good.append(ctypes.CFUNCTYPE(None, c_void_p)(lambda _: event.wait()))
+        self.call("cuLaunchHostFunc", c_void_p(stream), _kept_for_good[-1], None)
 
     def busy(self, stream):
         return self.library.cuStreamQuery(c_void_p(stream)) == NOT_READY

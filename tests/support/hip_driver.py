@@ -8,6 +8,7 @@ from .driver import NOT_READY, Driver
 
 #: Calls that differ from the CUDA driver's in their names alone.
 _RENAMED = {
+    "cuDeviceCanAccessPeer": "hipDeviceCanAccessPeer",
     "cuDeviceGetCount": "hipGetDeviceCount",
     "cuDeviceGetUuid": "hipDeviceGetUuid",
     "cuLaunchHostFunc": "hipLaunchHostFunc",

@@ -13,7 +13,9 @@
   X(cuDeviceCanAccessPeer, 4000)           \
   X(cuDeviceGetAttribute, 2000)            \
   X(cuDeviceGetCount, 2000)                \
+  X(cuDeviceGetName, 2000)                 \
   X(cuDeviceGetUuid, 11040)                \
+  X(cuDevicePrimaryCtxGetState, 7000)      \
   X(cuDevicePrimaryCtxRetain, 7000)        \
   X(cuEventCreate, 2000)                   \
   X(cuEventDestroy, 4000)                  \

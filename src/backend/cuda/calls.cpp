@@ -34,11 +34,12 @@ class Into {
   T value_{};
 };
 
-CUmemAllocationProp shareable_on(int device) {
+CUmemAllocationProp shareable(gpu::AllocationKind kind) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, kind.device};
+  properties.allocFlags.gpuDirectRDMACapable = kind.for_rdma ? 1 : 0;
   return properties;
 }
 
@@ -62,8 +63,12 @@ class CudaCalls final : public gpu::Calls {
     switch (status) {
       case CUDA_ERROR_NOT_READY:
         return Fault::not_ready;
+      case CUDA_ERROR_INVALID_DEVICE:
       case CUDA_ERROR_INVALID_VALUE:
         return Fault::refused;
+      case CUDA_ERROR_INVALID_CONTEXT:
+      case CUDA_ERROR_INVALID_HANDLE:
+        return Fault::wrong_context;
       case CUDA_ERROR_OUT_OF_MEMORY:
         return Fault::out_of_memory;
       case CUDA_ERROR_NOT_SUPPORTED:
@@ -88,6 +93,19 @@ class CudaCalls final : public gpu::Calls {
   Status uuid(int device, Id& out) override {
     static_assert(sizeof out == sizeof(CUuuid));
     return api_.cuDeviceGetUuid(reinterpret_cast<CUuuid*>(&out), device);
+  }
+  // No attribute tells, but the name ends in the instance's profile, as in "MIG 1g.10gb".
+  bool is_mig(int device) override {
+    std::array<char, 256> name{};
+    api_.cuDeviceGetName(name.data(), name.size() - 1, device);
+    return std::string_view(name.data()).find(" MIG ") != std::string_view::npos;
+  }
+  Status is_in_use(int device, bool& out) override {
+    unsigned flags = 0;
+    int active = 0;
+    const Status status = api_.cuDevicePrimaryCtxGetState(device, &flags, &active);
+    out = active != 0;
+    return status;
   }
   int current_device() override {
     CUdevice device = 0;
@@ -137,18 +155,19 @@ class CudaCalls final : public gpu::Calls {
   }
 
   Status may_export(int device, bool& out) override {
-    out = true;
-    for (const auto feature : {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-                               CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED}) {
-      int supported = 0;
-      if (const Status status = api_.cuDeviceGetAttribute(&supported, feature, device))
-        return status;
-      if (supported == 0) out = false;
-    }
-    return 0;
+    return has_all(device,
+                   {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+                    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED},
+                   out);
   }
-  Status granularity(int device, std::size_t& out) override {
-    const CUmemAllocationProp properties = shareable_on(device);
+  Status may_offer_rdma(int device, bool& out) override {
+    return has_all(device,
+                   {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
+                    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED},
+                   out);
+  }
+  Status granularity(gpu::AllocationKind kind, std::size_t& out) override {
+    const CUmemAllocationProp properties = shareable(kind);
     return api_.cuMemGetAllocationGranularity(&out, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
   }
   Status reserve(std::size_t bytes, void*& out) override {
@@ -157,8 +176,8 @@ class CudaCalls final : public gpu::Calls {
   Status unreserve(Range range) override {
     return api_.cuMemAddressFree(address(range.data()), range.size());
   }
-  Status create(int device, std::size_t bytes, Handle& out) override {
-    const CUmemAllocationProp properties = shareable_on(device);
+  Status create(gpu::AllocationKind kind, std::size_t bytes, Handle& out) override {
+    const CUmemAllocationProp properties = shareable(kind);
     return api_.cuMemCreate(Into<Memory>(out), bytes, &properties, 0);
   }
   Status release(Handle memory) override { return api_.cuMemRelease(address(memory)); }
@@ -177,11 +196,14 @@ class CudaCalls final : public gpu::Calls {
   Status unmap(Range range) override {
     return api_.cuMemUnmap(address(range.data()), range.size());
   }
-  Status set_access(int device, Range range, bool writable) override {
-    const CUmemAccessDesc rights{
-        shareable_on(device).location,
-        writable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ};
-    return api_.cuMemSetAccess(address(range.data()), range.size(), &rights, 1);
+  Status set_access(std::span<const int> devices, Range range, bool writable) override {
+    const auto flags =
+        writable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ;
+    std::vector<CUmemAccessDesc> rights;
+    rights.reserve(devices.size());
+    for (const int device : devices)
+      rights.push_back({{CU_MEM_LOCATION_TYPE_DEVICE, device}, flags});
+    return api_.cuMemSetAccess(address(range.data()), range.size(), rights.data(), rights.size());
   }
 
   Status allocate(std::size_t bytes, void*& out) override {
@@ -247,12 +269,12 @@ class CudaCalls final : public gpu::Calls {
   Status create_stream(StreamRef& out) override {
     return api_.cuStreamCreate(Into<CUstream>(out.handle), CU_STREAM_NON_BLOCKING);
   }
-  // Contexts are not compared: a stream of a green or a user-made one is still its device's.
-  Status device_of(StreamRef stream, int& out) override {
+  Status home_of(StreamRef stream, gpu::StreamHome& out) override {
     CUcontext owner = nullptr;
     if (const Status status = api_.cuStreamGetCtx(native(stream), &owner)) return status;
     if (const Status status = api_.cuCtxPushCurrent(owner)) return status;
-    const Status status = api_.cuCtxGetDevice(&out);
+    const Status status = api_.cuCtxGetDevice(&out.device);
+    out.in_primary_context = status == 0 && owner == contexts_[out.device];
     api_.cuCtxPopCurrent(&owner);
     return status;
   }
@@ -288,6 +310,17 @@ class CudaCalls final : public gpu::Calls {
   Status synchronize() override { return api_.cuCtxSynchronize(); }
 
  private:
+  Status has_all(int device, std::initializer_list<CUdevice_attribute> features, bool& out) const {
+    out = true;
+    for (const CUdevice_attribute feature : features) {
+      int supported = 0;
+      if (const Status status = api_.cuDeviceGetAttribute(&supported, feature, device))
+        return status;
+      if (supported == 0) out = false;
+    }
+    return 0;
+  }
+
   Status primary_context(int device, CUcontext& out) {
     out = contexts_[device].load(std::memory_order_acquire);
     if (out != nullptr) return 0;

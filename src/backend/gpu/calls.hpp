@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 
 #include "backend/backend.hpp"
@@ -11,7 +12,14 @@ namespace tensorshm::gpu {
 using Status = int;
 
 /// The results that callers tell apart.
-enum class Fault : std::uint8_t { other, not_ready, refused, out_of_memory, unsupported };
+enum class Fault : std::uint8_t {
+  other,
+  not_ready,
+  refused,
+  out_of_memory,
+  unsupported,
+  wrong_context,
+};
 
 /// The kernels that are loaded together.
 enum class Module : std::uint8_t { copies, groups };
@@ -22,6 +30,18 @@ struct PointerFacts {
   int device = 0;
   bool from_async_pool = false;
   std::uint64_t id = 0;
+};
+
+struct StreamHome {
+  int device = 0;
+  /// False for a green context's stream too, and until the device has been entered.
+  bool in_primary_context = true;
+};
+
+/// What a new allocation is for.
+struct AllocationKind {
+  int device = 0;
+  bool for_rdma = false;
 };
 
 /// What a vendor's words are for the things that errors mention.
@@ -61,6 +81,10 @@ class Calls {
 
   virtual int device_count() const = 0;
   virtual Status uuid(int device, Id& out) = 0;
+  /// Whether it is one of the instances that NVIDIA's Multi-Instance GPU cuts a card into.
+  virtual bool is_mig(int /*device*/) { return false; }
+  /// Whether this process may have work there. Asking makes no context.
+  virtual Status is_in_use(int device, bool& out) = 0;
   /// The calling thread's, or 0.
   virtual int current_device() = 0;
   /// Makes the device current, in the capture mode that breaks nobody's graph capture.
@@ -73,16 +97,19 @@ class Calls {
   // Virtual memory.
   /// False if the driver says that it cannot. Whether it can is found out by trying.
   virtual Status may_export(int device, bool& out) = 0;
-  virtual Status granularity(int device, std::size_t& out) = 0;
+  /// The same for memory that network cards can reach.
+  virtual Status may_offer_rdma(int device, bool& out) = 0;
+  virtual Status granularity(AllocationKind kind, std::size_t& out) = 0;
   virtual Status reserve(std::size_t bytes, void*& out) = 0;
   virtual Status unreserve(Range range) = 0;
-  virtual Status create(int device, std::size_t bytes, Handle& out) = 0;
+  virtual Status create(AllocationKind kind, std::size_t bytes, Handle& out) = 0;
   virtual Status release(Handle memory) = 0;
   virtual Status export_fd(Handle memory, int& out) = 0;
   virtual Status import_fd(int fd, Handle& out) = 0;
   virtual Status map(Range range, Handle memory) = 0;
   virtual Status unmap(Range range) = 0;
-  virtual Status set_access(int device, Range range, bool writable) = 0;
+  /// Leaves other devices' access as it is.
+  virtual Status set_access(std::span<const int> devices, Range range, bool writable) = 0;
 
   // Plain and host memory.
   virtual Status allocate(std::size_t bytes, void*& out) = 0;
@@ -111,7 +138,7 @@ class Calls {
 
   // Ordering.
   virtual Status create_stream(StreamRef& out) = 0;
-  virtual Status device_of(StreamRef stream, int& out) = 0;
+  virtual Status home_of(StreamRef stream, StreamHome& out) = 0;
   /// Also for the default stream while using it would touch another's capture.
   virtual Status is_capturing(StreamRef stream, bool& out) = 0;
   virtual std::uint64_t capture_id(StreamRef /*stream*/) { return 0; }

@@ -14,9 +14,10 @@ Id uuid_of(Calls& calls, int index) {
 
 }  // namespace
 
-GpuDevice::GpuDevice(Calls& calls, int index)
+GpuDevice::GpuDevice(Calls& calls, int index, const std::vector<Backend*>& all)
     : calls_(calls),
       index_(index),
+      all_(all),
       backend_({calls.vendor().kind, index}, uuid_of(calls, index),
                {make_memory(*this), make_kernels(*this), make_streams(*this),
                 make_raw_handles(*this), make_flags(*this)}) {}

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "backend/gpu/calls.hpp"
 
@@ -11,12 +12,14 @@ namespace tensorshm::gpu {
 /// and is the one that frameworks use.
 class GpuDevice {
  public:
-  GpuDevice(Calls& calls, int index);
+  /// `all` has the vendor's devices by index, and is complete before any is used.
+  GpuDevice(Calls& calls, int index, const std::vector<Backend*>& all);
 
   Backend& backend() { return backend_; }
   Device device() const { return backend_.device(); }
   Calls& calls() const { return calls_; }
   int index() const { return index_; }
+  const std::vector<Backend*>& all() const { return all_; }
   /// Whether this process is a child that was forked after the driver was initialised.
   bool is_inherited() const { return stamp_.inherited(); }
 
@@ -42,6 +45,7 @@ class GpuDevice {
  private:
   Calls& calls_;
   int index_;
+  const std::vector<Backend*>& all_;
   os::ForkStamp stamp_;
   std::mutex trial_mutex_;
   StreamRef trial_stream_;

@@ -46,7 +46,7 @@ class GpuMemory final : public Job<Memory> {
   std::uint64_t granularity_bytes() override {
     if (const std::uint64_t known = granularity_bytes_; known != 0) return known;
     std::size_t bytes = 0;
-    if (can_export()) calls_.check(calls_.granularity(index_, bytes), "find the GPU's page size");
+    if (can_export()) calls_.check(calls_.granularity(kind(), bytes), "find the GPU's page size");
     return granularity_bytes_ = std::max(bytes, least_granularity_bytes);
   }
 
@@ -67,6 +67,16 @@ class GpuMemory final : public Job<Memory> {
     int can = 0;
     calls_.check(calls_.can_reach(index_, peer.index, can), "ask whether two GPUs are peers");
     return can != 0;
+  }
+
+  std::vector<Backend*> peers_in_use() override {
+    std::vector<Backend*> found;
+    for (const int peer : users().subspan(1)) {
+      bool in_use = false;
+      calls_.check(calls_.is_in_use(peer, in_use), "ask whether a GPU is in use");
+      if (in_use) found.push_back(gpu_.all()[peer]);
+    }
+    return found;
   }
 
   // Finding it out segment by segment would, for a moment, take all memory from everybody else.
@@ -92,7 +102,7 @@ class GpuMemory final : public Job<Memory> {
   os::Fd create(Range range) override {
     const Scope scope(gpu_);
     AllocationHandle handle(calls_);
-    const Status status = calls_.create(index_, range.size(), handle.value);
+    const Status status = calls_.create(kind(), range.size(), handle.value);
     if (calls_.classify(status) == Fault::out_of_memory) gpu_.fail_unless_free(range.size(), true);
     calls_.check(status, "allocate GPU memory");
 
@@ -113,8 +123,21 @@ class GpuMemory final : public Job<Memory> {
 
   void grant(Range whole, Access access) override {
     const Scope scope(gpu_);
-    calls_.check(calls_.set_access(index_, whole, access == Access::write),
+    const bool writable = access == Access::write;
+    const std::span<const int> devices = users();
+    if (devices.size() > 1 && calls_.set_access(devices, whole, writable) == 0) return;
+    calls_.check(calls_.set_access(devices.first(1), whole, writable),
                  "set the GPU's access to its memory");
+    // A card takes only so many peers, and a group maps memory that not all of ours can reach.
+    for (const int& peer : devices.subspan(1)) {
+      const Status status = calls_.set_access({&peer, 1}, whole, writable);
+      if (status == 0) continue;
+      os::log([&] {
+        return fmt::format("{} gets no access to a mapping of {}: {}",
+                           to_string(gpu_.all()[peer]->device()), to_string(gpu_.device()),
+                           calls_.describe(status));
+      });
+    }
   }
 
   void unmap(Range range) noexcept override {
@@ -129,12 +152,41 @@ class GpuMemory final : public Job<Memory> {
  private:
   enum class Answer : std::uint8_t { unknown, no, yes };
 
+  AllocationKind kind() const { return {index_, for_rdma_}; }
+
+  /// This device, and then those that can reach its memory.
+  std::span<const int> users() {
+    if (knows_users_) return users_;
+    const std::lock_guard lock(users_mutex_);
+    if (knows_users_) return users_;
+    users_ = {index_};
+    for (int other = 0; other < calls_.device_count(); ++other) {
+      if (other == index_) continue;
+      // With no answer it is taken for a peer, which at worst costs a refused grant.
+      int can = 0;
+      if (calls_.can_reach(other, index_, can) != 0 || can != 0) users_.push_back(other);
+    }
+    knows_users_ = true;
+    return users_;
+  }
+
+  // A driver that declares RDMA may still refuse such memory, and the plain kind is better than
+  // none.
+  Status create_first(std::size_t bytes, Calls::Handle& out) {
+    const Status status = calls_.create(kind(), bytes, out);
+    const Fault fault = calls_.classify(status);
+    if (!for_rdma_ || (fault != Fault::refused && fault != Fault::unsupported)) return status;
+    for_rdma_ = false;
+    return calls_.create(kind(), bytes, out);
+  }
+
   // Bytes that are written through one mapping must show through an import of it.
   bool try_exporting() {
     constexpr std::string_view action = "try out the GPU's virtual memory";
     bool may = false;
     calls_.check(calls_.may_export(index_, may), action);
     if (!may) return false;
+    calls_.check(calls_.may_offer_rdma(index_, for_rdma_), action);
     const Scope scope(gpu_);
     std::size_t bytes = 0;
     Calls::Handle made = nullptr;
@@ -146,8 +198,8 @@ class GpuMemory final : public Job<Memory> {
       }
     });
     os::check_descriptors_left(action, 8);  // Running out of them would look like a refusal.
-    if (!gpu_.is_offered(calls_.granularity(index_, bytes), action) || bytes == 0) return false;
-    const Status created = calls_.create(index_, bytes, made);
+    if (!gpu_.is_offered(calls_.granularity(kind(), bytes), action) || bytes == 0) return false;
+    const Status created = create_first(bytes, made);
     if (calls_.classify(created) == Fault::out_of_memory) gpu_.fail_unless_free(bytes, true);
     if (!gpu_.is_offered(created, action)) return false;
     if (!gpu_.is_offered(calls_.export_fd(made, fd), action)) return false;
@@ -162,7 +214,7 @@ class GpuMemory final : public Job<Memory> {
     const auto first = on_leaving([&] { unmap(both.first(bytes)); });
     if (!gpu_.is_offered(calls_.map(both.last(bytes), imported), action)) return false;
     const auto second = on_leaving([&] { unmap(both.last(bytes)); });
-    if (!gpu_.is_offered(calls_.set_access(index_, both, true), action)) return false;
+    if (!gpu_.is_offered(calls_.set_access({&index_, 1}, both, true), action)) return false;
     const Id written = os::random_id();
     Id seen{};
     gpu_.backend().kernels().copy(gpu_.trial_stream(), both.data(), written.data(), written.size());
@@ -176,6 +228,10 @@ class GpuMemory final : public Job<Memory> {
 
   std::atomic<std::uint64_t> granularity_bytes_{0};
   std::atomic<Answer> exports_{Answer::unknown};
+  bool for_rdma_ = false;  // Settled with exports_.
+  std::mutex users_mutex_;
+  std::atomic<bool> knows_users_{false};
+  std::vector<int> users_;
 };
 
 }  // namespace

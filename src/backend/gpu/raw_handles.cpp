@@ -9,7 +9,8 @@ std::string allocator_of(const PointerFacts& facts, std::string_view prefix) {
   if (facts.from_async_pool) {
     return fmt::format("{}MallocAsync (as with PyTorch's backend:cudaMallocAsync)", prefix);
   }
-  return "the virtual memory API (as PyTorch's expandable_segments and tensorshm's own do)";
+  return "the virtual memory API (as tensorshm's own does, and PyTorch's with expandable_segments, "
+         "and a newer Paddle's unless FLAGS_use_vmm_auto_growth_best_fit_allocator_v2=0)";
 }
 
 class GpuRawHandles final : public Job<RawHandles> {

@@ -1,4 +1,6 @@
+#include "backend/event.hpp"
 #include "backend/gpu/device.hpp"
+#include "core/fail.hpp"
 
 namespace tensorshm::gpu {
 namespace {
@@ -16,11 +18,12 @@ class GpuStreams final : public Job<Streams> {
 
   bool owns(StreamRef stream) override {
     const Scope scope(gpu_);
-    int index = index_;
-    if (number_of_stream(stream) > per_thread_stream) {
-      calls_.check(calls_.device_of(stream, index), "find a stream's device");
-    }
-    return index == index_;
+    if (number_of_stream(stream) <= per_thread_stream) return true;
+    StreamHome home;
+    calls_.check(calls_.home_of(stream, home), "find a stream's device");
+    if (home.device != index_) return false;
+    if (!home.in_primary_context) check_context(stream);
+    return true;
   }
 
   StreamFacts inspect(StreamRef stream) override {
@@ -86,6 +89,18 @@ class GpuStreams final : public Job<Streams> {
   }
 
  private:
+  // A green context is a part of the primary one and takes its events, which no other context does.
+  void check_context(StreamRef stream) const {
+    const Event probe(gpu_.backend());
+    const Status status = calls_.record(stream, probe.ref());
+    if (calls_.classify(status) != Fault::wrong_context)
+      return calls_.check(status, "mark a stream");
+    fail<InvalidArgument>(
+        "the stream belongs to another context than the primary one of {}, as cuCtxCreate makes; "
+        "pass a stream of the primary or of a green context, or synchronise it and pass none",
+        to_string(gpu_.device()));
+  }
+
   bool is_capturing(StreamRef stream) const {
     bool capturing = false;
     calls_.check(calls_.is_capturing(stream, capturing), "inspect a stream");

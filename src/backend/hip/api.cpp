@@ -58,6 +58,7 @@ Api::Api() : library(open_runtime()), path(os::find_loaded_library(runtime_libra
 #undef TENSORSHM_OPTIONAL
 #undef TENSORSHM_NEEDED
 #undef TENSORSHM_RESOLVE
+  resolve(hipDevicePrimaryCtxGetState, "hipDevicePrimaryCtxGetState", false);
 
   int number = 0;
   hipError_t status = hipGetDeviceCount(&device_count);

@@ -85,6 +85,8 @@ struct Api {
   int device_count = 0;
 
   int (*hipGetStreamDeviceId)(hipStream_t) = nullptr;
+  /// May be null. Later headers deprecate it, and offer nothing in its place.
+  hipError_t (*hipDevicePrimaryCtxGetState)(hipDevice_t, unsigned*, int*) = nullptr;
   const char* (*hipGetErrorName)(hipError_t) = nullptr;
   const char* (*hipGetErrorString)(hipError_t) = nullptr;
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared.

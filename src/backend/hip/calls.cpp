@@ -31,6 +31,7 @@ class HipCalls final : public gpu::Calls {
       case hipErrorNotReady:
         return Fault::not_ready;
       case hipErrorInvalidValue:
+      case hipErrorInvalidDevice:
       case hipErrorInvalidDevicePointer:
         return Fault::refused;
       case hipErrorOutOfMemory:
@@ -54,6 +55,16 @@ class HipCalls final : public gpu::Calls {
     if (status != 0 || !std::ranges::all_of(out, is_filler)) return status;
     out = {};
     return quiet(api_.hipDeviceGetPCIBusId(reinterpret_cast<char*>(&out), sizeof out, device));
+  }
+  // Runtimes before 6 are not relied on to say whether a device has ever had work.
+  Status is_in_use(int device, bool& out) override {
+    out = true;
+    if (api_.version.major < 6 || api_.hipDevicePrimaryCtxGetState == nullptr) return 0;
+    unsigned flags = 0;
+    int active = 0;
+    const Status status = quiet(api_.hipDevicePrimaryCtxGetState(device, &flags, &active));
+    out = active != 0;
+    return status;
   }
   int current_device() override {
     int device = 0;
@@ -96,8 +107,12 @@ class HipCalls final : public gpu::Calls {
     out = true;
     return 0;
   }
-  Status granularity(int device, std::size_t& out) override {
-    const hipMemAllocationProp properties = shareable_on(device, api_.version);
+  Status may_offer_rdma(int /*device*/, bool& out) override {
+    out = api_.version >= Version{5, 3};
+    return 0;
+  }
+  Status granularity(gpu::AllocationKind kind, std::size_t& out) override {
+    const hipMemAllocationProp properties = shareable(kind, api_.version);
     return quiet(
         api_.hipMemGetAllocationGranularity(&out, &properties, hipMemAllocationGranularityMinimum));
   }
@@ -108,8 +123,8 @@ class HipCalls final : public gpu::Calls {
   Status unreserve(Range range) override {
     return quiet(api_.hipMemAddressFree(range.data(), range.size()));
   }
-  Status create(int device, std::size_t bytes, Handle& out) override {
-    const hipMemAllocationProp properties = shareable_on(device, api_.version);
+  Status create(gpu::AllocationKind kind, std::size_t bytes, Handle& out) override {
+    const hipMemAllocationProp properties = shareable(kind, api_.version);
     return quiet(api_.hipMemCreate(reinterpret_cast<Memory*>(&out), bytes, &properties, 0));
   }
   Status release(Handle memory) override {
@@ -128,11 +143,12 @@ class HipCalls final : public gpu::Calls {
     return quiet(api_.hipMemMap(range.data(), range.size(), 0, static_cast<Memory>(memory), 0));
   }
   Status unmap(Range range) override { return quiet(api_.hipMemUnmap(range.data(), range.size())); }
-  Status set_access(int device, Range range, bool writable) override {
-    const hipMemAccessDesc rights{
-        {hipMemLocationTypeDevice, device},
-        writable ? hipMemAccessFlagsProtReadWrite : hipMemAccessFlagsProtRead};
-    return quiet(api_.hipMemSetAccess(range.data(), range.size(), &rights, 1));
+  Status set_access(std::span<const int> devices, Range range, bool writable) override {
+    const auto flags = writable ? hipMemAccessFlagsProtReadWrite : hipMemAccessFlagsProtRead;
+    std::vector<hipMemAccessDesc> rights;
+    rights.reserve(devices.size());
+    for (const int device : devices) rights.push_back({{hipMemLocationTypeDevice, device}, flags});
+    return quiet(api_.hipMemSetAccess(range.data(), range.size(), rights.data(), rights.size()));
   }
 
   Status allocate(std::size_t bytes, void*& out) override {
@@ -203,9 +219,9 @@ class HipCalls final : public gpu::Calls {
     return quiet(api_.hipStreamCreateWithFlags(reinterpret_cast<hipStream_t*>(&out.handle),
                                                hipStreamNonBlocking));
   }
-  Status device_of(StreamRef stream, int& out) override {
-    out = api_.hipGetStreamDeviceId(native(stream));
-    return out >= 0 ? 0 : quiet(hipErrorInvalidHandle);
+  Status home_of(StreamRef stream, gpu::StreamHome& out) override {
+    out = {api_.hipGetStreamDeviceId(native(stream))};
+    return out.device >= 0 ? 0 : quiet(hipErrorInvalidHandle);
   }
   Status is_capturing(StreamRef stream, bool& out) override {
     hipStreamCaptureStatus capture = hipStreamCaptureStatusNone;

@@ -17,7 +17,9 @@ struct AllocationProperties {
   hipMemAllocationHandleType handle_type;
   hipMemLocation location;
   void* windows_metadata;
-  unsigned flags;
+  unsigned char compression;
+  unsigned char for_rdma;
+  unsigned short usage;
 };
 
 /// The same before.
@@ -36,13 +38,14 @@ static_assert(sizeof(hipMemAllocationProp) == sizeof(PropertiesInHeaders) &&
               offsetof(hipMemAllocationProp, type) == offsetof(PropertiesInHeaders, type) &&
               offsetof(hipMemAllocationProp, location) == offsetof(PropertiesInHeaders, location));
 
-/// Those of memory on `device` that can be exported as a descriptor.
-inline hipMemAllocationProp shareable_on(int device, Version version) {
-  const hipMemLocation location{hipMemLocationTypeDevice, device};
+/// Those of memory that can be exported as a descriptor.
+inline hipMemAllocationProp shareable(gpu::AllocationKind kind, Version version) {
+  const hipMemLocation location{hipMemLocationTypeDevice, kind.device};
+  const unsigned char for_rdma = kind.for_rdma ? 1 : 0;
   const hipMemAllocationHandleType as_descriptor = hipMemHandleTypePosixFileDescriptor;
   const hipMemAllocationType pinned = hipMemAllocationTypePinned;
   const OldAllocationProperties old{0, location, as_descriptor, pinned, 0, nullptr};
-  const AllocationProperties now{pinned, as_descriptor, location, nullptr, 0};
+  const AllocationProperties now{pinned, as_descriptor, location, nullptr, 0, for_rdma, 0};
   hipMemAllocationProp properties{};
   static_assert(sizeof old == sizeof properties && sizeof now == sizeof properties);
   std::memcpy(&properties, version < Version{5, 3} ? static_cast<const void*>(&old) : &now,

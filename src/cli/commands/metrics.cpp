@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "backend/devices.hpp"
 #include "cli/commands/commands.hpp"
 #include "cli/terminal/output.hpp"
 #include "cli/terminal/survey.hpp"
@@ -59,7 +60,7 @@ void expose_daemon(Exposition& out, const Survey& survey) {
   for (const DeviceMemory& memory : survey.memory) {
     std::vector labels{label("device", memory.device)};
     if (memory.sample.kind != DeviceKind::cpu) {
-      labels.push_back(label("uuid", format_gpu_uuid(memory.sample.device_uuid)));
+      labels.push_back(label("uuid", describe_uuid(memory.sample.kind, memory.sample.device_uuid)));
     }
     out.add("memory_used_bytes", "Memory that counts against a limit.", labels,
             memory.counted_bytes());

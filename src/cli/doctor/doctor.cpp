@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <ranges>
 #include <sstream>
 
 #include "backend/devices.hpp"
@@ -115,12 +116,20 @@ void add_gpus(Findings& findings, DeviceKind kind, std::vector<Device>& devices,
       const DeviceKind vendor = backend_for(Device{kind, Device::current}).device().kind;
       std::string names;
       for (Backend* gpu : gpu::Driver::of(vendor).devices()) {
-        names += fmt::format("{} {}\n", to_string(gpu->device()), format_gpu_uuid(gpu->uuid()));
+        names +=
+            fmt::format("{} {}\n", to_string(gpu->device()), describe_uuid(vendor, gpu->uuid()));
       }
       return names;
     });
     std::istringstream lines(lookup.result(os::Deadline(check_limit_time)));
-    for (std::string name, uuid; lines >> name >> uuid;) {
+    std::vector<std::pair<std::string, std::string>> found;
+    for (std::string name, uuid; lines >> name >> uuid;) found.emplace_back(name, uuid);
+    for (const auto& [name, uuid] : found) {
+      if (std::ranges::count(found | std::views::values, uuid) > 1) {
+        findings.add(Verdict::failed, name, "another device has the same UUID, " + uuid,
+                     "Leave only one of them in CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES.");
+        continue;
+      }
       findings.add(Verdict::ok, name, uuid);
       devices.push_back(parse_device(name));
     }

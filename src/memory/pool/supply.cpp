@@ -222,6 +222,7 @@ std::uint64_t PoolCore::release_unused(Lock& lock, bool only_with_retired) {
   const std::uint64_t released_bytes = before_bytes - stats_.reserved_bytes;
   if (released_bytes == 0) return 0;
   holding_blocks(lock, [&] {
+    if (!quiet.empty()) drain_peers_now(backend_);  // No free list knows of their streams.
     quiet.clear();
     for (auto& memory : maybe_in_use) {
       release_after_work({&backend_}, {},
