@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import new_store
 
 NEED_A_GPU = ["entries", "load", "sharing", "frames", "live", "hip"]
-EVERYWHERE = ["models", "groups", "replicate", "channels", "daemon", "scale", "history"]
+EVERYWHERE = ["models", "groups", "replicate", "channels", "senders", "daemon", "scale", "history"]
 
 
 def describe_gpu() -> str | None:

@@ -27,7 +27,7 @@ struct SenderOptions {
 
 struct SendOptions {
   Metadata metadata{};
-  /// How long to wait for space.
+  /// How long to wait for space. If that needs the daemon, it gets at least a second.
   Seconds timeout = forever;
 };
 
@@ -96,7 +96,9 @@ class TENSORSHM_API Sender {
   ///
   /// The message arrives after all earlier work on `stream`, so an empty one is a fence. For a
   /// sender on the host, the default stream is that of the thread's current context, if any. Throws
-  /// InvalidArgument if it could never fit, and Timeout, naming who has the space.
+  /// InvalidArgument if it could never fit; Timeout, naming who has the space; and PeerLost if it
+  /// needs a new receiver or new memory and the daemon has ended. Of several threads, the one that
+  /// has waited longest gets space first.
   std::uint64_t send(StreamRef stream, const NamedViews& tensors,
                      const SendOptions& options = {}) const;
 
@@ -118,7 +120,9 @@ class TENSORSHM_API Receiver {
   Receiver(const Store& store, std::string_view name, const ReceiverOptions& options = {});
 
   /// The next message, to be used on `stream`; nothing once the channel has ended. Throws Timeout;
-  /// PeerLost, once, if the last sender died; and Closed if the name was removed.
+  /// PeerLost, once, if the last sender died, and also if no sender can come because the daemon has
+  /// ended; and Closed if the name was removed. The daemon gets at least a second to hand over a
+  /// new sender's memory.
   std::optional<Message> next(StreamRef stream, Seconds timeout = forever) const;
 
   /// The same, but throws Closed once the channel has ended.

@@ -21,20 +21,11 @@ class ReceiverEnd : public ChannelEnd<Receiver> {
   /// A message; or, with none, whether the channel has ended.
   nb::object receive(nb::handle timeout, nb::handle stream) const {
     const Seconds limit = to_seconds(timeout);
-    std::optional<KeptStream> use;
-    if (!stream.is_none()) use.emplace(convert("stream_and_owner", stream));
-    ReceiverCore::Outcome outcome = without_gil(
-        [&] { return core().receive(use ? std::optional(use->stream) : std::nullopt, limit); });
-    if (!outcome.message) return nb::bool_(outcome.ended);
-    const Device device = ReceiverCore::device_of(*outcome.message);
-    // Which stream is current depends on the GPU, and only the message says which that is.
-    const bool follows_framework = !use && device.is_gpu();
-    if (follows_framework) use.emplace(call_python(stream_in_use_, nb::int_(device.index)));
-    if (follows_framework || (use && use->owner)) {
-      const Unlocked unlocked;
-      ReceiverCore::use_on(*outcome.message, use->stream, use->owner);
-    }
-    return MessageBase::make(message_type_, std::move(*outcome.message), framework_, nb::handle());
+    return deliver(stream, [&](auto named) { return core().receive(named, limit); });
+  }
+
+  nb::object receive_now(nb::handle stream) const {
+    return deliver(stream, [&](auto named) { return core().receive_now(named); });
   }
 
   nb::object recv(nb::handle timeout, nb::handle stream) const {
@@ -49,8 +40,26 @@ class ReceiverEnd : public ChannelEnd<Receiver> {
     ended ? core().throw_ended() : core().throw_timeout(limit);
   }
 
- private:
   ReceiverCore& core() const { return ReceiverCore::of(end()); }
+
+ private:
+  template <class Receive>
+  nb::object deliver(nb::handle stream, const Receive& receive) const {
+    std::optional<KeptStream> use;
+    if (!stream.is_none()) use.emplace(convert("stream_and_owner", stream));
+    ReceiverCore::Outcome outcome =
+        without_gil([&] { return receive(use ? std::optional(use->stream) : std::nullopt); });
+    if (!outcome.message) return nb::bool_(outcome.ended);
+    const Device device = ReceiverCore::device_of(*outcome.message);
+    // Which stream is current depends on the GPU, and only the message says which that is.
+    const bool follows_framework = !use && device.is_gpu();
+    if (follows_framework) use.emplace(call_python(stream_in_use_, nb::int_(device.index)));
+    if (follows_framework || (use && use->owner)) {
+      const Unlocked unlocked;
+      ReceiverCore::use_on(*outcome.message, use->stream, use->owner);
+    }
+    return MessageBase::make(message_type_, std::move(*outcome.message), framework_, nb::handle());
+  }
 
   nb::object message_type_, framework_, stream_in_use_;
 };
@@ -70,6 +79,10 @@ void bind_receiver(nb::module_& module) {
           "store"_a, "name"_a.none(), "keep_last"_a.none(), "senders"_a, "may_write"_a,
           "message_type"_a, "framework"_a.none(), "stream_in_use"_a)
       .def("_receive", &ReceiverEnd::receive, "timeout"_a.none(), "stream"_a.none())
+      .def("_receive_now", &ReceiverEnd::receive_now, "stream"_a.none())
+      .def(
+          "_expects_a_ring", [](const ReceiverEnd& self) { return self.core().expects_a_ring(); },
+          WithoutGil())
       .def("_raise_for", &ReceiverEnd::raise_for, "ended"_a, "timeout"_a.none())
       .def("recv", &ReceiverEnd::recv, "timeout"_a = nb::none(), "stream"_a = nb::none(),
            "The next message, to be used on `stream`.\n\nRaises Timeout; Closed once the channel "

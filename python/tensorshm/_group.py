@@ -19,6 +19,7 @@ from ._errors import InvalidArgument
 from ._frameworks import FrameworkName, framework_named, framework_of, streams_in_use
 from ._pool import default_pool
 from ._sources import Borrowed, must_keep
+from ._worker_exit import close_at_worker_exit
 
 Reduction = Literal["sum", "min", "max"]
 _T = TypeVar("_T")
@@ -49,6 +50,7 @@ class Group:
         )
         self._device = self._native.device()
         self._gpu = gpu_index(self._device)
+        close_at_worker_exit(self)
 
     @property
     def name(self) -> str:
@@ -143,10 +145,13 @@ class Group:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         is_orderly = isinstance(error, SystemExit) and not error.code
-        if error is None or is_orderly or isinstance(error, GeneratorExit):
-            self.close()
-        else:
+        self._close_at_exit(not (error is None or is_orderly or isinstance(error, GeneratorExit)))
+
+    def _close_at_exit(self, failed: bool) -> None:
+        if failed:
             self._native.abandon()
+        else:
+            self.close()
 
     def __del__(self, system: Any = sys) -> None:
         # A program that an exception has ended must not wait for the others.

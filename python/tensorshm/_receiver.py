@@ -12,6 +12,10 @@ from ._arguments import seconds, whole_number
 from ._errors import InvalidArgument
 from ._frameworks import FrameworkName, framework_named
 from ._message import Message
+from ._worker_exit import close_at_worker_exit
+
+#: The seconds that the daemon gets for an answer, however short the time-out is, as in `recv`.
+_DAEMON_GRACE = 1.0
 
 
 class Receiver(_core.Receiver):
@@ -41,6 +45,7 @@ class Receiver(_core.Receiver):
         self._name = name
         #: The start of an update that `receive_weights` met in the middle of another.
         self._next_weights: dict[str, str] | None = None
+        close_at_worker_exit(self)
 
     @property
     def name(self) -> str:
@@ -57,25 +62,38 @@ class Receiver(_core.Receiver):
     async def _await_message(self, limit: float, stream: Any) -> Message | bool:
         import asyncio
 
-        deadline = time.monotonic() + limit
+        if not limit >= 0:
+            self._receive(limit, stream)  # It raises.
+        start = time.monotonic()
         await asyncio.sleep(0)  # So that a busy channel does not keep the loop to itself.
-        # A time-out that is not valid gets its error here.
-        found = self._receive(0 if limit >= 0 else limit, stream)
-        loop = asyncio.get_running_loop()
-        while found is False and (left := deadline - time.monotonic()) > 0:
-            ready = asyncio.Event()
-            own = os.dup(self.fileno())  # A loop has one reader for each descriptor.
-            timer = None if left == math.inf else loop.call_later(left, ready.set)
-            try:
-                loop.add_reader(own, ready.set)
-                await ready.wait()
-            finally:
-                if timer is not None:
-                    timer.cancel()
-                loop.remove_reader(own)
-                os.close(own)
-            found = self._receive(0, stream)
-        return found
+        while True:
+            # A new sender may have the oldest message. A thread asks the daemon for its memory.
+            pause = 0.0002
+            while self._expects_a_ring() and time.monotonic() - start < max(limit, _DAEMON_GRACE):
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 0.02)
+            found = self._receive_now(stream)
+            if found is not False or (left := start + limit - time.monotonic()) <= 0:
+                return found
+            await self._await_readable(left)
+
+    async def _await_readable(self, limit: float) -> None:
+        import asyncio
+
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        own = os.dup(self.fileno())  # A loop has one reader for each descriptor.
+        timer = None if limit == math.inf else loop.call_later(limit, ready.set)
+        try:
+            loop.add_reader(own, ready.set)
+            await ready.wait()
+        finally:
+            if timer is not None:
+                timer.cancel()
+            loop.remove_reader(own)
+            os.close(own)
+
+    def _close_at_exit(self, failed: bool) -> None:
+        self.close()
 
     def __iter__(self) -> Receiver:
         return self

@@ -11,6 +11,7 @@ from ._errors import InvalidArgument
 from ._frameworks import Framework, FrameworkName, framework_named, streams_in_use
 from ._message import Reservation
 from ._sources import BARE_KEY, Borrowed, must_keep
+from ._worker_exit import close_at_worker_exit
 
 Mode = Literal["queue", "broadcast"]
 _StreamFinder = Callable[["Sender"], tuple[int, Any]]
@@ -49,6 +50,7 @@ class Sender(_core.Sender):
         #: The index of the sender's GPU, or _HOST; None until a tensor decides it.
         self._gpu = None if device is None else self._decide_gpu(None)
         self._plans: dict[object, _core.Plan] = {}
+        close_at_worker_exit(self)
 
     @property
     def name(self) -> str:
@@ -125,6 +127,9 @@ class Sender(_core.Sender):
                 self._plans.clear()
             plan = self._plans[key] = _core.Plan(spec_fields(specs))
         return dict(key), plan
+
+    def _close_at_exit(self, failed: bool) -> None:
+        self.close()
 
     def __enter__(self) -> Sender:
         return self

@@ -30,6 +30,7 @@ Range MappedRing::flag_pages() const {
 }
 
 void MappedRing::attach_another(Backend& gpu) {
+  gpu.flag_waits();  // The first use of a GPU's flags waits, and a signal's handler may run there.
   const std::lock_guard lock(usage.mutex);
   if (first_attached_ == nullptr) {
     member().note_gpu_use();

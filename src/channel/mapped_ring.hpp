@@ -32,6 +32,9 @@ class MappedRing {
   const Mapping& data() const { return *parts_.data; }
   Backend& backend() const { return parts_.data->backend(); }
   bool has_private_writes() const { return parts_.has_private_writes; }
+  os::Doorbell& space_bell() const {
+    return protocol::space_bell(member().control(), member().tail(), ring_, info().sender);
+  }
 
   /// Gives `hint` the address of a message's first bytes, if they are in host memory.
   void prefetch(std::uint64_t data_at, void (*hint)(const void*)) const {
@@ -39,9 +42,13 @@ class MappedRing {
     if (info().region.kind == DeviceKind::cpu && data_at < range.size()) hint(&range[data_at]);
   }
 
-  /// Lets the streams of `gpu` set this member's flags.
+  /// Lets the streams of `gpu` set this member's flags. It may run the interrupt check.
   void attach(Backend& gpu) {
-    if (last_attached_.load(std::memory_order_acquire) != &gpu) attach_another(gpu);
+    if (!is_attached(gpu)) attach_another(gpu);
+  }
+  /// Whether attach() would do nothing.
+  bool is_attached(const Backend& gpu) const {
+    return last_attached_.load(std::memory_order_acquire) == &gpu;
   }
   /// Throws DeviceError if a GPU that sets the flags has faulted, and so never will.
   void check_gpus();

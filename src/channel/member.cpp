@@ -19,7 +19,11 @@ Member::Member(const Store& store, protocol::Join request)
   const auto [membership, fds] = detail::Client::of(store)->call(request, liveness_pipe);
   if (fds.size() != 1) fail<FormatError>("the daemon's reply lacks the channel");
   membership_ = membership;
-  control_.emplace(fds[0], sizeof(protocol::ChannelControl));
+  liveness_pipe_->watched = {};
+  const bool has_tail = fds[0].size_bytes() >= sizeof(protocol::ChannelMemory);
+  control_.emplace(fds[0],
+                   has_tail ? sizeof(protocol::ChannelMemory) : sizeof(protocol::ChannelControl));
+  if (has_tail) tail_ = &control_->as<protocol::ChannelMemory>().tail;
   lease_ = os::take_lease(fds[0], member_id());
   control().set_presence(member_id(), Presence::active);
 }
@@ -31,28 +35,37 @@ void Member::throw_inherited() const {
 
 void Member::throw_removed() const { fail<Closed>("channel {} was removed", quote(name_)); }
 
+void Member::throw_orphaned(std::string_view peer) const {
+  fail<PeerLost>(
+      "the daemon that knew channel {} has ended, so no new {} can reach this end; close every "
+      "end, and open them again",
+      quote(name_), peer);
+}
+
 template <class Request>
 Response<Request> Member::call(const Request& request, std::span<const int> fds, Seconds timeout) {
   try {
-    return client_.call(request, fds, timeout);
+    look_for_daemons_end();
+    if (!is_orphaned_) return client_.call(request, fds, timeout);
   } catch (const NotFound&) {
-    check_not_removed();
-    if (!control().state_of(member_id()).is_active()) {
-      fail<Closed>("this end of channel {} was closed during the call", quote(name_));
-    }
-    fail<PeerLost>(
-        "the daemon ended before channel {} was set up between this process and its peers; close "
-        "every end, and open them again",
-        quote(name_));
+    look_for_daemons_end();
   }
+  check_not_removed();
+  if (!control().state_of(member_id()).is_active()) {
+    fail<Closed>("this end of channel {} was closed during the call", quote(name_));
+  }
+  fail<PeerLost>(
+      "the daemon ended before channel {} was set up between this process and its peers; close "
+      "every end, and open them again",
+      quote(name_));
 }
 
-void Member::add_ring(const protocol::RingInfo& info, std::span<const int> fds) {
-  call(protocol::AddRing{name_, membership_.channel, info}, fds, forever);
+void Member::add_ring(const protocol::RingInfo& info, std::span<const int> fds, Seconds timeout) {
+  call(protocol::AddRing{name_, membership_.channel, info}, fds, timeout);
 }
 
-Response<protocol::NextRing> Member::next_ring(std::uint64_t after, Seconds timeout) {
-  return call(protocol::NextRing{name_, membership_.channel, after}, {}, timeout);
+Response<protocol::NextRing> Member::next_ring(std::uint64_t after) {
+  return call(protocol::NextRing{name_, membership_.channel, after}, {}, forever);
 }
 
 void Member::note_gpu_use() {
@@ -65,18 +78,36 @@ void Member::poke() {
   if (liveness_pipe_) liveness_pipe_->poke();
 }
 
+// The server and its standby each hold the pipe, and so does every process that replaces one.
+bool Member::look_for_daemons_end() {
+  const std::lock_guard lock(mutex_);
+  if (is_orphaned_ || !liveness_pipe_ || !liveness_pipe_->is_unwatched()) return false;
+  // The daemon also lets go of a channel that is removed, or has only closed members.
+  if (control().removed.load() != 0 || !control().state_of(member_id()).is_active()) return false;
+  is_orphaned_ = true;
+  control().announce_change();
+  return true;
+}
+
 bool Member::look_for_deaths() {
+  const bool is_news = look_for_daemons_end();
   const std::lock_guard lock(mutex_);
   const os::Clock::time_point now = os::Clock::now();
-  if (!lease_ || now - last_look_ < std::chrono::milliseconds(500)) return false;
+  if (!lease_ || (!is_news && now - last_look_ < std::chrono::milliseconds(500))) return false;
   last_look_ = now;
+  // The kernel goes through all leases to test one, so a crowd takes turns while it has a daemon.
+  const std::uint32_t suspects = is_orphaned_ ? protocol::max_members : 32;
+  const std::uint32_t first = next_suspect_;
+  next_suspect_ = first + suspects < control().members_used.load() ? first + suspects : 0;
   const std::vector<protocol::MemberId> seen_before = std::exchange(seen_dead_, {});
   control().for_each_member([&](const protocol::MemberState& who) {
     const bool has_lease = who.is_present() && who.presence != Presence::joining;
-    if (!has_lease || who.member_id == member_id() || os::is_leased(lease_, who.member_id)) return;
+    if (!has_lease || who.member_id == member_id()) return;
+    const bool was_seen = std::ranges::count(seen_before, who.member_id) != 0;
+    const bool has_turn = protocol::member_index(who.member_id - first) < suspects;
+    if (!(was_seen || has_turn) || os::is_leased(lease_, who.member_id)) return;
     // The daemon gets to mark it first, since only that can count what a dead receiver held.
-    if (std::ranges::count(seen_before, who.member_id) == 0)
-      return seen_dead_.push_back(who.member_id);
+    if (!was_seen) return seen_dead_.push_back(who.member_id);
     control().set_presence(who.member_id, Presence::dead);
   });
   return true;

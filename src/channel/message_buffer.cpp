@@ -5,7 +5,7 @@ namespace {
 
 void set_from_host(const MappedRing& ring, protocol::Flag& flag, protocol::Generation generation) {
   flag.announce(generation);
-  ring.member().control().space.ring();
+  ring.space_bell().ring();
 }
 
 /// A flag that frees space, and what is needed to set it after its message has gone.

@@ -5,10 +5,11 @@ namespace tensorshm::channel {
 using protocol::SlotClaim;
 using ProbeState = protocol::Ring::Probe::State;
 
-RingReader::RingReader(protocol::ChannelControl& control, protocol::Ring ring,
-                       const protocol::RingInfo& info, protocol::MemberId self,
+RingReader::RingReader(protocol::ChannelControl& control, protocol::ChannelTail* tail,
+                       protocol::Ring ring, const protocol::RingInfo& info, protocol::MemberId self,
                        std::uint64_t keep_last)
     : control_(control),
+      space_bell_(protocol::space_bell(control, tail, ring, info.sender)),
       ring_(ring),
       self_(self),
       sender_(info.sender),
@@ -16,14 +17,10 @@ RingReader::RingReader(protocol::ChannelControl& control, protocol::Ring ring,
       keep_last_(keep_last),
       cursor_(info.first_sequence) {}
 
-void RingReader::refresh() {
+void RingReader::refresh(bool has_lossless_receiver) {
   ended_ = !control_.state_of(sender_).is_active() || ring_.header().retired.load() != 0;
   // What a lossy receiver of a queue passes over is left to a lossless one, if there is any.
-  discards_ = !broadcast_ && keep_last_ != 0;
-  if (!discards_) return;
-  control_.for_each_member([this](const protocol::MemberState& who) {
-    if (who.role == protocol::Role::receiver && who.is_active()) discards_ = false;
-  });
+  discards_ = !broadcast_ && keep_last_ != 0 && !has_lossless_receiver;
 }
 
 bool RingReader::find_start() {
@@ -60,7 +57,7 @@ void RingReader::skip_backlog() {
     if (cursor_ >= oldest_kept || old.state != ProbeState::ready) break;
     if (ring_.take_back(old.slot, old.generation)) {
       control_.dropped.add(1);
-      control_.space.ring();
+      space_bell_.ring();
     }
   }
   cursor_ = std::max(cursor_, oldest_kept);
@@ -78,7 +75,7 @@ bool RingReader::claim() {
   ring_.taken(self_, found_.slot).announce(found_.generation);
   if (word.load() == open) return true;
   ring_.released(self_, found_.slot).announce(found_.generation);
-  control_.space.ring();
+  space_bell_.ring();
   return false;
 }
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "protocol/ring.hpp"
+#include "protocol/channel_tail.hpp"
 
 namespace tensorshm::channel {
 
@@ -19,13 +19,14 @@ class RingReader {
     std::uint64_t dropped = 0;
   };
 
-  /// A `keep_last` of zero is a lossless receiver.
-  RingReader(protocol::ChannelControl& control, protocol::Ring ring, const protocol::RingInfo& info,
-             protocol::MemberId self, std::uint64_t keep_last);
+  /// A `keep_last` of zero is a lossless receiver. `tail` is null if the channel has none.
+  RingReader(protocol::ChannelControl& control, protocol::ChannelTail* tail, protocol::Ring ring,
+             const protocol::RingInfo& info, protocol::MemberId self, std::uint64_t keep_last);
 
-  /// Call it after the control block has changed.
-  void refresh();
+  /// Finds out whether the sender has ended or moved on, which look() does not.
+  void refresh(bool has_lossless_receiver);
   bool sender_has_ended() const { return ended_; }
+  bool sender_gives_hints() const { return ring_.header().gives_hints.load() != 0; }
 
   Look look();
   /// These two are about the message that look() has just found.
@@ -39,6 +40,7 @@ class RingReader {
   bool claim();
 
   protocol::ChannelControl& control_;
+  os::Doorbell& space_bell_;
   protocol::Ring ring_;
   protocol::MemberId self_;
   protocol::MemberId sender_;

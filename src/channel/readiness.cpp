@@ -22,35 +22,37 @@ int ReceiverCore::fileno() {
 }
 
 void ReceiverCore::watch() {
+  const auto look = [this] {
+    const std::lock_guard lock(mutex_);
+    return update_readable();
+  };
   for (;;) {
     {
       Lock lock(mutex_);
       watch_again_.wait(lock, [this] { return !has_news_ || closed_; });
       if (closed_) return;
     }
-    os::wait_at(
-        member_->control().arrivals, os::Deadline(forever), [this] { return look_for_watcher(); },
-        [this] { member_->look_for_deaths(); });
+    os::wait_at(member_->control().arrivals, os::Deadline(forever), look,
+                [this] { member_->look_for_deaths(); });
   }
 }
 
-os::Progress ReceiverCore::look_for_watcher() {
-  Lock lock(mutex_);
+// Returns how the watcher is to go on.
+os::Progress ReceiverCore::update_readable() {
   Prospect prospect{Prospect::Kind::message};
   try {
     check_open();
-    refresh(lock, forever);
-    prospect = survey();
+    refresh();
+    // No bell rings when the daemon's grace is over.
+    const bool is_early = lacks_rings() && opener_.is_advancing();
+    if (!opening_error_) prospect = is_early ? Prospect{Prospect::Kind::pending} : survey();
   } catch (const Error&) {
-    if (!lock) lock.lock();  // The user's call meets the same error.
+    // The user's call meets the same error.
   }
   show(prospect);
   if (has_news_) return os::Progress::done;
   return prospect.kind == Prospect::Kind::pending ? os::Progress::pending : os::Progress::idle;
 }
-
-// What needs the daemon is left to the watcher.
-void ReceiverCore::update_readable() { show(survey()); }
 
 void ReceiverCore::show(const Prospect& prospect) {
   const bool readable = prospect.progress() == os::Progress::done;

@@ -31,8 +31,8 @@ void ReceiveRing::undo_private_writes(std::byte* data) const {
 
 ReceiveRing::ReceiveRing(std::shared_ptr<MappedRing> mapped, std::uint64_t keep_last)
     : mapped_(std::move(mapped)),
-      reader_(mapped_->member().control(), mapped_->ring(), mapped_->info(),
-              mapped_->member().member_id(), keep_last) {}
+      reader_(mapped_->member().control(), mapped_->member().tail(), mapped_->ring(),
+              mapped_->info(), mapped_->member().member_id(), keep_last) {}
 
 std::shared_ptr<Delivery> ReceiveRing::take() {
   const std::optional<RingReader::Taken> taken = reader_.take();

@@ -29,7 +29,7 @@ class ReceiveRing {
  public:
   ReceiveRing(std::shared_ptr<MappedRing> mapped, std::uint64_t keep_last);
 
-  MappedRing& mapped() const { return *mapped_; }
+  const std::shared_ptr<MappedRing>& mapped() const { return mapped_; }
   RingReader& reader() { return reader_; }
 
   /// The message that the reader has just found, or null if another got there first.

@@ -1,17 +1,19 @@
 #pragma once
 
 #include <condition_variable>
-#include <list>
 #include <memory>
 #include <mutex>
 #include <thread>
 
+#include "channel/inbox.hpp"
 #include "channel/receive_ring.hpp"
+#include "channel/ring_opener.hpp"
+#include "channel/time_limit.hpp"
 #include "tensorshm/channel.hpp"
 
 namespace tensorshm::detail {
 
-/// Thread-safe. Its main lock is never held during a wait.
+/// Thread-safe. Its lock is never held during a wait.
 class TENSORSHM_API ReceiverCore {
  public:
   struct Outcome {
@@ -24,6 +26,11 @@ class TENSORSHM_API ReceiverCore {
 
   /// With no stream, the caller must name one with use_on() before any work uses the message.
   Outcome receive(std::optional<StreamRef> stream, Seconds timeout);
+  /// The same for an event loop: it waits for nothing, and goes by the rings that are open.
+  Outcome receive_now(std::optional<StreamRef> stream);
+  /// Whether a new ring is about to be open, which may have the oldest message. It does not wait.
+  bool expects_a_ring();
+
   static Device device_of(const Message& message);
   /// `owner` is kept for as long as the stream is needed.
   static void use_on(const Message& message, StreamRef stream, std::shared_ptr<void> owner);
@@ -43,11 +50,12 @@ class TENSORSHM_API ReceiverCore {
     std::uint64_t joined = 0;
     std::uint64_t active = 0;
     protocol::MemberId lost = 0;
+    std::uint64_t rings = 0;
   };
 
   /// What a call would find.
   struct Prospect {
-    enum class Kind : std::uint8_t { message, pending, nothing, ended, sender_lost };
+    enum class Kind : std::uint8_t { message, pending, nothing, ended, sender_lost, daemon_lost };
     Kind kind = Kind::nothing;
     channel::ReceiveRing* receive_ring = nullptr;
 
@@ -55,27 +63,29 @@ class TENSORSHM_API ReceiverCore {
   };
 
   void check_open() const;
-  void refresh(Lock& lock, Seconds timeout);
-  std::shared_ptr<Mapping> map_unless_gone(const protocol::RingInfo& info,
-                                           std::span<const os::Fd> segments, Access access);
-  void open_rings(std::uint64_t up_to, Seconds timeout);
+  void take_census();
+  void refresh();
+  void collect_rings();
+  bool lacks_rings() const { return rings_seen_ < census_.rings; }
   Prospect survey();
-  os::Progress attempt(std::optional<StreamRef> stream, Seconds timeout, Outcome& outcome);
+  /// With no `limit`, it does not wait for new rings.
+  os::Progress attempt(std::optional<StreamRef> stream, channel::TimeLimit* limit,
+                       Outcome& outcome);
+  Prospect take(Lock& lock, std::optional<StreamRef> stream, Outcome& outcome);
+  void throw_if_lost(Prospect::Kind kind) const;
 
   // In readiness.cpp.
   void watch();
-  os::Progress look_for_watcher();
-  void update_readable();
+  os::Progress update_readable();
   void show(const Prospect& prospect);
 
   ReceiverOptions options_;
   std::shared_ptr<channel::Member> member_;
-  std::mutex setup_mutex_;  // Held while rings are opened.
+  channel::RingOpener opener_;
   std::mutex mutex_;
-  std::shared_ptr<void> stay_;  // The member leaves when this and every ring have gone.
-  std::list<channel::ReceiveRing> receive_rings_;  // Oldest first.
-  bool has_joined_ = false;
+  channel::Inbox<channel::ReceiveRing> inbox_;
   std::uint64_t rings_seen_ = 0;
+  std::exception_ptr opening_error_;  // The next call throws it, and the one after tries again.
   std::optional<std::uint32_t> changes_seen_;
   Census census_;
   protocol::MemberId loss_reported_ = 0;

@@ -40,17 +40,21 @@ BlankRing::BlankRing(const SenderOptions& options, Backend* device) : device(dev
 }
 
 SendRing::SendRing(const std::shared_ptr<Member>& member, BlankRing blank,
-                   std::uint64_t first_sequence)
+                   std::uint64_t first_sequence, Seconds timeout)
     : device(blank.device),
       mapped(map_for_sender(member, blank, first_sequence)),
-      writer(member->control(), mapped->ring(), mapped->info()) {
+      writer(member->control(), member->tail(), mapped->ring(), mapped->info()) {
   try {
-    member->add_ring(mapped->info(), os::numbers(blank.fds));
+    member->add_ring(mapped->info(), os::numbers(blank.fds), timeout);
   } catch (...) {
-    writer.retire();  // After an interrupt, the daemon may have the ring all the same.
-    member->poke();
+    retire();  // After a time-out or an interrupt, the daemon may get the ring all the same.
     throw;
   }
+}
+
+void SendRing::retire() {
+  writer.retire();
+  mapped->member().poke();
 }
 
 }  // namespace tensorshm::channel

@@ -25,8 +25,12 @@ struct BlankRing {
 
 /// A sender's ring.
 struct SendRing {
-  /// Hands the ring to the daemon.
-  SendRing(const std::shared_ptr<Member>& member, BlankRing blank, std::uint64_t first_sequence);
+  /// Hands the ring to the daemon, which gets `timeout` to answer.
+  SendRing(const std::shared_ptr<Member>& member, BlankRing blank, std::uint64_t first_sequence,
+           Seconds timeout);
+
+  /// No more is published here. Everything that was must be ready.
+  void retire();
 
   Backend* device;
   std::shared_ptr<MappedRing> mapped;

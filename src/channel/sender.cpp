@@ -5,7 +5,6 @@
 #include "core/limits.hpp"
 #include "core/text.hpp"
 #include "os/exit.hpp"
-#include "os/prefetch.hpp"
 
 namespace tensorshm::detail {
 
@@ -33,7 +32,9 @@ SenderCore::SenderCore(const Store& store, std::string_view name, const SenderOp
                             .broadcast = options.mode == ChannelMode::broadcast,
                             .transient = options.transient});
   try {
-    if (blank) send_ring_ = std::make_shared<channel::SendRing>(member_, std::move(*blank), 0);
+    if (blank) {
+      send_ring_ = std::make_shared<channel::SendRing>(member_, std::move(*blank), 0, forever);
+    }
   } catch (...) {
     member_->leave(protocol::Presence::dead);
     throw;
@@ -98,96 +99,21 @@ std::optional<channel::StreamUse> SenderCore::resolve_stream(StreamRef stream) c
   return use;
 }
 
-// A loop holds each message until it has the next, so one that lies in the middle of the ring might
-// never go. A slow receiver must not cost a new ring for each message, though.
-bool SenderCore::is_stuck(const RingWriter& writer, const RingWriter::Needs& needs) {
-  if (!writer.is_fragmented(needs)) {
-    fragmented_since_.reset();
-    return false;
-  }
-  if (!fragmented_since_) fragmented_since_ = os::Clock::now();
-  return os::Clock::now() - *fragmented_since_ > std::chrono::milliseconds(250);
-}
-
-Progress SenderCore::try_allocate(const RingWriter::Needs& needs, bool patient, Grant& grant) {
-  for (;;) {
-    std::unique_lock lock(mutex_);
-    check_open();
-    if (send_ring_) {
-      RingWriter& writer = send_ring_->writer;
-      if (send_ring_->device == device_.load(std::memory_order_acquire)) {
-        if (const auto allocation = writer.try_reserve(needs, patient)) {
-          send_ring_->mapped->prefetch(allocation->data_at, os::prefetch_to_write);
-          fragmented_since_.reset();
-          grant = {send_ring_, *allocation};
-          return Progress::done;
-        }
-        if (!writer.poisoned() && !is_stuck(writer, needs)) {
-          const bool polls = fragmented_since_ || writer.spared_newest() || writer.depends_on_gpu();
-          return polls ? Progress::pending : Progress::idle;
-        }
-      }
-      if (!writer.all_ready()) return Progress::pending;
-      writer.retire();
-      next_sequence_ = writer.next_sequence();
-      send_ring_.reset();
-      member_->poke();
-    }
-    lock.unlock();
-    open_ring();
-  }
-}
-
-void SenderCore::open_ring() {
-  const std::lock_guard setup(setup_mutex_);
-  std::unique_lock lock(mutex_);
-  if (send_ring_) return;
-  const std::uint64_t first_sequence = next_sequence_;
-  lock.unlock();
-  auto send_ring = std::make_shared<channel::SendRing>(
-      member_, channel::BlankRing(options_, device_), first_sequence);
-  lock.lock();
-  check_open();
-  send_ring_ = std::move(send_ring);
-}
-
-SenderCore::Grant SenderCore::wait_for_space(const RingWriter::Needs& needs, Seconds timeout) {
-  Grant grant;
-  const os::Deadline patience(std::min<Seconds>(timeout, std::chrono::milliseconds(2)));
-  const auto look = [&] { return try_allocate(needs, !patience.passed(), grant); };
-  const auto on_quiet = [this] {
-    if (!member_->look_for_deaths()) return;
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<channel::SendRing> send_ring = send_ring_;
-    lock.unlock();
-    if (send_ring) send_ring->mapped->check_gpus();
-  };
-  if (os::wait_at(member_->control().space, os::Deadline(timeout), look, on_quiet)) return grant;
-  const std::lock_guard lock(mutex_);
-  check_open();
-  fail<Timeout>(
-      "channel {} had no space for a message of {} within {} s. {}. Space returns when receivers "
-      "drop a message and its tensors; or give the sender more capacity or depth",
-      quote(member_->name()), format_bytes(needs.nbytes), timeout.count(),
-      send_ring_ ? send_ring_->writer.describe_usage() : "Its memory is being replaced");
-}
-
 std::shared_ptr<channel::Reserved> SenderCore::make_room(const std::shared_ptr<const Plan>& plan,
                                                          const SendOptions& options) {
-  os::Deadline::check(options.timeout);
+  const channel::TimeLimit limit(options.timeout);
   std::string metadata;
   if (!options.metadata.empty()) {
     check_metadata(options.metadata, max_message_metadata_bytes);
     metadata = Encoder::of(options.metadata);
   }
   check_fits(*plan, metadata.size());
-  const RingWriter::Needs needs{plan->table().summary.nbytes, plan->data_bytes(),
-                                plan->encoded().size() + metadata.size()};
-  Grant grant;
-  if (try_allocate(needs, true, grant) != Progress::done)
-    grant = wait_for_space(needs, options.timeout);
-  auto reserved = std::make_shared<channel::Reserved>(shared_from_this(), std::move(grant.first),
-                                                      grant.second, plan);
+  Request request{
+      {plan->table().summary.nbytes, plan->data_bytes(), plan->encoded().size() + metadata.size()},
+      limit};
+  find_space(request);
+  auto reserved = std::make_shared<channel::Reserved>(
+      shared_from_this(), std::move(request.send_ring), request.allocation, plan);
   reserved->describe(*plan, options, metadata);
   return reserved;
 }

@@ -7,6 +7,8 @@
 #include "channel/message_buffer.hpp"
 #include "channel/plan.hpp"
 #include "channel/send_ring.hpp"
+#include "channel/time_limit.hpp"
+#include "channel/turns.hpp"
 
 namespace tensorshm::channel {
 
@@ -44,7 +46,7 @@ class Reserved final : public MessageBuffer {
 
 namespace tensorshm::detail {
 
-/// Thread-safe. No lock that a destructor takes is held during a wait.
+/// Thread-safe. Its lock is never held during a wait.
 class TENSORSHM_API SenderCore : public std::enable_shared_from_this<SenderCore> {
  public:
   SenderCore(const Store& store, std::string_view name, const SenderOptions& options);
@@ -73,29 +75,47 @@ class TENSORSHM_API SenderCore : public std::enable_shared_from_this<SenderCore>
   const channel::Member& member() const { return *member_; }
 
  private:
-  using Grant = std::pair<std::shared_ptr<channel::SendRing>, channel::RingWriter::Allocation>;
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// One call's search for space.
+  struct Request {
+    channel::RingWriter::Needs needs;
+    channel::TimeLimit limit;
+    channel::Turns::Ticket ticket = channel::Turns::no_ticket;
+    bool is_held_back = false;
+    std::optional<os::Clock::time_point> fragmented_since{};
+    /// What it has found.
+    std::shared_ptr<channel::SendRing> send_ring{};
+    channel::RingWriter::Allocation allocation{};
+  };
 
   void check_open() const;
   void check_fits(const channel::Plan& plan, std::size_t metadata_bytes) const;
   std::optional<channel::StreamUse> resolve_stream(StreamRef stream) const;
   std::shared_ptr<channel::Reserved> make_room(const std::shared_ptr<const channel::Plan>& plan,
                                                const SendOptions& options);
-  os::Progress try_allocate(const channel::RingWriter::Needs& needs, bool patient, Grant& grant);
-  bool is_stuck(const channel::RingWriter& writer, const channel::RingWriter::Needs& needs);
-  void open_ring();
-  Grant wait_for_space(const channel::RingWriter::Needs& needs, Seconds timeout);
   template <class... Given>
   std::shared_ptr<const channel::Plan> plan_for(const Given&... given);
+
+  // In find_space.cpp.
+  void find_space(Request& request);
+  bool wait_for_space(Request& request);
+  os::Progress try_allocate(Request& request, bool patient);
+  /// Nothing if it is time for a new ring.
+  std::optional<os::Progress> try_current_ring(Request& request, bool patient);
+  void await_replacement(Lock& lock, channel::TimeLimit& limit);
+  /// False if the old ring was used meanwhile, and so stays.
+  bool replace_ring(Lock& lock, channel::TimeLimit& limit);
 
   SenderOptions options_;
   std::shared_ptr<channel::Member> member_;
   std::atomic<Backend*> device_{nullptr};
   std::atomic<bool> closed_{false};
-  std::mutex setup_mutex_;  // Held while a ring is made.
+  std::atomic<bool> is_replacing_ring_{false};  // Set only under the lock.
   std::mutex mutex_;
   std::shared_ptr<channel::SendRing> send_ring_;
-  std::uint64_t next_sequence_ = 0;  // While there is no ring.
-  std::optional<os::Clock::time_point> fragmented_since_;
+  std::uint64_t next_sequence_ = 0;  // For the next ring.
+  channel::Turns turns_;
   std::shared_ptr<const channel::Plan> last_plan_;
 };
 

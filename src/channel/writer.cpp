@@ -14,9 +14,13 @@ using protocol::MemberState;
 using protocol::Role;
 using protocol::SlotClaim;
 
-RingWriter::RingWriter(protocol::ChannelControl& control, protocol::Ring ring,
-                       const protocol::RingInfo& info)
+RingWriter::RingWriter(protocol::ChannelControl& control, protocol::ChannelTail* tail,
+                       protocol::Ring ring, const protocol::RingInfo& info)
     : control_(control),
+      tail_(tail),
+      // The daemon and the first release's receivers ring only the channel's bell.
+      space_bell_(tail != nullptr && os::EitherBell::is_offered() ? tail->own_bell(info.sender)
+                                                                  : control.space),
       ring_(ring),
       info_(info),
       data_(info.region.bytes),
@@ -25,6 +29,8 @@ RingWriter::RingWriter(protocol::ChannelControl& control, protocol::Ring ring,
       next_sequence_(info.first_sequence),
       oldest_open_(info.first_sequence) {
   for (std::uint32_t slot = info.depth; slot-- > 0;) free_slots_.push_back(slot);
+  ring.header().gives_hints.store(tail != nullptr ? 1 : 0);
+  ring.header().has_own_bell.store(&space_bell_ != &control.space ? 1 : 0);
 }
 
 void RingWriter::refresh_readers() {
@@ -115,6 +121,10 @@ std::uint64_t RingWriter::publish(const Allocation& allocation,
   slot.sequence.store(sequence);
   slot.claim.store(SlotClaim{SlotClaim::open, allocation.generation}.word());
   ring_.list(sequence, allocation.slot);
+  // After the listing: a receiver counts on hints only once it has seen the crowd and then looked.
+  if (tail_ != nullptr && protocol::ChannelTail::is_crowded(control_)) {
+    tail_->give_hint(info_.sender);
+  }
   lossy_reader_is_near_ |= control_.arrivals.ring();
 
   // The message is on its way, so what follows costs it no time.
@@ -122,17 +132,18 @@ std::uint64_t RingWriter::publish(const Allocation& allocation,
   ring_.header().sent_bytes.store(sent_bytes_ += use.needs.nbytes);
   while (!in_flight_.empty() && try_free(in_flight_.front())) in_flight_.pop_front();
   in_flight_.push_back(allocation.slot);
-  control_.space.ring();  // For this sender's other threads, if nobody is to receive it.
+  space_bell_.ring();  // For this sender's other threads, if nobody is to receive it.
   return sequence;
 }
 
 void RingWriter::abandon(const Allocation& allocation) {
   in_flight_.push_back(allocation.slot);
-  control_.space.wake_all();
+  space_bell_.wake_all();
 }
 
 void RingWriter::retire() {
   ring_.header().retired.store(1);
+  if (tail_ != nullptr) tail_->give_hint(info_.sender);
   control_.announce_change();
 }
 
@@ -197,6 +208,7 @@ bool RingWriter::try_free(std::uint32_t slot) {
   data_.give_back(use.allocation.data_at, use.needs.data_bytes);
   notes_.give_back(use.allocation.notes_at, use.needs.notes_bytes);
   used_bytes_ -= use.needs.nbytes;
+  ++slots_freed_;
   free_slots_.push_back(slot);
   os::prefetch_to_write(&ring_.slot(slot));  // It is the next to be used.
   return true;
@@ -236,10 +248,19 @@ bool RingWriter::is_awaited(const Use& use) const {
   });
 }
 
+bool RingWriter::all_received() const {
+  return std::ranges::none_of(in_flight_, [this](auto slot) { return is_awaited(uses_[slot]); });
+}
+
+bool RingWriter::lacks_a_receiver() const {
+  return !info_.broadcast && readers_.empty() && std::ranges::any_of(in_flight_, [this](auto slot) {
+    return uses_[slot].sequence && ring_.claim(slot).holder == SlotClaim::open;
+  });
+}
+
 bool RingWriter::is_fragmented(const Needs& needs) const {
   return !free_slots_.empty() && used_bytes_ + needs.nbytes <= info_.capacity_bytes &&
-         round_up(needs.data_bytes, info_.alignment_bytes) <= data_.free_bytes() &&
-         std::ranges::none_of(in_flight_, [this](auto slot) { return is_awaited(uses_[slot]); });
+         round_up(needs.data_bytes, info_.alignment_bytes) <= data_.free_bytes() && all_received();
 }
 
 std::string RingWriter::describe_usage() const {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "channel/space.hpp"
-#include "protocol/ring.hpp"
+#include "protocol/channel_tail.hpp"
 
 namespace tensorshm::channel {
 
@@ -27,7 +27,8 @@ class RingWriter {
     std::uint64_t notes_at = 0;
   };
 
-  RingWriter(protocol::ChannelControl& control, protocol::Ring ring,
+  /// `tail` is null if the channel has none. Nobody else may have the ring yet.
+  RingWriter(protocol::ChannelControl& control, protocol::ChannelTail* tail, protocol::Ring ring,
              const protocol::RingInfo& info);
 
   /// Each allocation must be published or abandoned, and its slot's `ready` flag must be set, in
@@ -47,6 +48,12 @@ class RingWriter {
   /// A dead receiver's GPU may still write to the ring, so it gives out no more allocations.
   bool poisoned() const { return poisoned_; }
   bool all_ready() const;
+  /// Whether receivers have taken everything that is in flight.
+  bool all_received() const;
+  /// Whether messages wait for a receiver, and none is connected.
+  bool lacks_a_receiver() const;
+  /// It changes whenever space returns.
+  std::uint64_t slots_freed() const { return slots_freed_; }
   /// Whether space may come free without a bell.
   bool depends_on_gpu() const { return has_gpu_receiver_ || !all_flagged(); }
   std::uint64_t next_sequence() const { return next_sequence_; }
@@ -81,6 +88,8 @@ class RingWriter {
   bool is_awaited(const Use& use) const;
 
   protocol::ChannelControl& control_;
+  protocol::ChannelTail* tail_;
+  os::Doorbell& space_bell_;
   protocol::Ring ring_;
   protocol::RingInfo info_;
   Space data_;
@@ -90,6 +99,7 @@ class RingWriter {
   std::deque<std::uint32_t> in_flight_;  // Oldest first.
   std::uint64_t used_bytes_ = 0;
   std::uint64_t sent_bytes_ = 0;
+  std::uint64_t slots_freed_ = 0;
   std::uint64_t next_sequence_;
   std::uint64_t oldest_open_;
   std::optional<std::uint32_t> changes_seen_;

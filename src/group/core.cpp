@@ -14,10 +14,31 @@ void GroupCore::or_give_up(const Work& work) {
   try {
     work();
   } catch (...) {
-    membership_.give_up();
+    if (!membership_.has_left()) membership_.give_up();
     failure_was_told_ = true;
     throw;
   }
+}
+
+// The same for work in which the others count on this rank.
+template <class Work>
+void GroupCore::take_part(const Work& work) {
+  is_taking_steps_ = true;
+  or_give_up(work);
+  is_taking_steps_ = false;
+  if (membership_.has_left()) check_open();
+}
+
+GroupCore::Turn::Turn(GroupCore& core, std::unique_lock<std::mutex> lock)
+    : core_(core), lock_(std::move(lock)) {
+  core_.turn_holder_ = std::this_thread::get_id();
+}
+
+// Only now, since a handler that closes the rank returns to a call that still uses the stages.
+GroupCore::Turn::~Turn() {
+  if (core_.membership_.has_left()) core_.lockstep_.reset();
+  core_.is_taking_steps_ = false;
+  core_.turn_holder_ = std::thread::id();
 }
 
 GroupCore::GroupCore(const Store& store, std::string_view name, const GroupOptions& options)
@@ -36,12 +57,16 @@ void GroupCore::check_open() const {
   if (closing_) fail<Closed>("group {} is closed", quote(membership_.name()));
 }
 
-std::unique_lock<std::mutex> GroupCore::take_turn() {
+GroupCore::Turn GroupCore::take_turn() {
   check_open();
+  if (has_turn()) {
+    fail<Conflict>("a signal has interrupted a call of group {}, so its handler can only close it",
+                   quote(membership_.name()));
+  }
   std::unique_lock turn(turn_, std::defer_lock);
   os::poll_until(os::Deadline(forever), [&] { return turn.try_lock(); });
   check_open();
-  return turn;
+  return {*this, std::move(turn)};
 }
 
 StreamFacts GroupCore::check_stream(StreamRef stream) const {
@@ -65,13 +90,14 @@ void GroupCore::run(StreamRef stream, const Plan& plan) {
   const StreamFacts facts = check_stream(stream);
   tell_failure(true);
   if (!device().is_gpu() && stream != StreamRef{}) wait_for_stream(device(), stream);
+  if (membership_.has_left()) check_open();
   if (facts.capturing) was_captured_ = true;
   has_unchecked_ = device().is_gpu();
   // A captured stream can wait only for events of its own capture.
   Event& last = facts.capturing ? last_captured_call_ : last_call_;
   const StreamFacts before =
       std::exchange(facts.capturing ? last_captured_stream_ : last_stream_, facts);
-  or_give_up([&] {
+  take_part([&] {
     if (before.id != facts.id && before.capture == facts.capture &&
         before.capturing == facts.capturing)
       last.wait_event(stream);
@@ -151,8 +177,9 @@ std::vector<Tensor> GroupCore::symmetric(const TensorSpec& spec) {
   const auto turn = take_turn();
   tell_failure(true);
   std::shared_ptr<group::Buffers> buffers;
-  or_give_up([&] {
+  take_part([&] {
     finish_all();
+    membership_.start_call();
     buffers = group::Buffers::make(backend_, membership_, bytes);
     buffers->zero(membership_.rank());
     lockstep_->exchange(*buffers,
@@ -206,22 +233,28 @@ void GroupCore::close() {
   if (inherited()) return;
   closing_ = true;
   membership_.control().bell.wake_all();
-  const std::lock_guard turn(turn_);
-  if (!lockstep_) return;
+  membership_.end_calls();
+  if (has_turn()) return finish_and_leave();
+  const Turn turn(*this, std::unique_lock(turn_));
+  finish_and_leave();
+}
+
+void GroupCore::finish_and_leave() {
+  if (membership_.has_left()) return;
+  if (is_taking_steps_) {
+    membership_.give_up();
+    return membership_.leave();
+  }
   const bool may_hide_failure = has_unchecked_ && !failure_was_told_;
-  const auto leave = [this] {
-    membership_.leave();
-    lockstep_.reset();
-  };
   try {
     or_give_up([this] { finish_all(false); });
     group::fail_if_stuck(membership_.control(), membership_.rank(), membership_.size());
     if (may_hide_failure) membership_.check();
   } catch (...) {
-    leave();
+    membership_.leave();
     throw;
   }
-  leave();
+  membership_.leave();
 }
 
 bool GroupCore::is_blocked() const {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 #include <optional>
+#include <thread>
 
 #include "group/lockstep.hpp"
 #include "group/operand.hpp"
@@ -49,7 +50,23 @@ class GroupCore final : public PeerWaits {
     int rank_count = 0;
   };
 
-  std::unique_lock<std::mutex> take_turn();
+  /// A thread's sole use of the rank. A signal's handler may run during it, on that same thread.
+  class Turn {
+   public:
+    /// `lock` is the core's, and is held.
+    Turn(GroupCore& core, std::unique_lock<std::mutex> lock);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    GroupCore& core_;
+    std::unique_lock<std::mutex> lock_;
+  };
+
+  Turn take_turn();
+  bool has_turn() const { return turn_holder_ == std::this_thread::get_id(); }
+  void finish_and_leave();
   void check_open() const;
   StreamFacts check_stream(StreamRef stream) const;
   void run(StreamRef stream, const Plan& plan);
@@ -58,6 +75,8 @@ class GroupCore final : public PeerWaits {
   void tell_failure(bool for_new_call);
   template <class Work>
   void or_give_up(const Work& work);
+  template <class Work>
+  void take_part(const Work& work);
 
   os::ForkStamp stamp_;
   Backend& backend_;
@@ -66,6 +85,8 @@ class GroupCore final : public PeerWaits {
   group::Membership membership_;
   std::atomic<bool> closing_{false};
   std::mutex turn_;
+  std::atomic<std::thread::id> turn_holder_;
+  bool is_taking_steps_ = false;
   std::optional<group::Lockstep> lockstep_;
   StreamFacts last_stream_;
   StreamFacts last_captured_stream_;

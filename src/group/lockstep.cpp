@@ -82,8 +82,8 @@ void Lockstep::step_on_host(StreamRef stream, const Call& call) {
     // A failure after everybody's arrival is news for the next call.
     if (all_there && load_shared(control.ranks[membership_.rank()].clashed) == 0)
       return os::Progress::done;
-    membership_.check();
     if (closing_) fail<Closed>("group {} was closed during the call", quote(membership_.name()));
+    membership_.check();
     return on_gpu ? os::Progress::pending : os::Progress::idle;
   };
   os::wait_at(control.bell, os::Deadline(forever), look, [] {});  // The watchdog has the time-out.

@@ -16,34 +16,46 @@ Membership::Membership(const Store& store, std::string_view name, const GroupOpt
     : name_(name),
       rank_(options.rank),
       size_(options.size),
+      timeout_(options.timeout),
+      deadline_(options.timeout),
       client_({.directory = store.directory(), .autostart = false}) {
   check_name(name);
   check_rank(rank_, size_);
-  const os::Deadline deadline(options.timeout);
   const protocol::JoinGroup request{
       .name = name_, .member = os::random_id(), .rank = rank_, .size = size_, .kind = kind};
   const std::array liveness_pipe{liveness_pipe_.emplace().watched.get()};
-  const auto [id, fds] = detail::Client::of(store)->call(request, liveness_pipe);
+  const auto [id, fds] = detail::Client::of(store)->call(request, liveness_pipe, time_left());
   if (fds.size() != 1) fail<FormatError>("the daemon's reply lacks the group");
   id_ = id;
+  liveness_pipe_->watched = {};
   memory_ = std::make_shared<os::SharedMemory>(fds[0], sizeof(protocol::GroupControl));
-  wait_for_everybody(options.timeout, deadline);
+  wait_for_everybody();
   lease_ = os::take_lease(fds[0], rank_);
   control().leased.set_bits(protocol::only(rank_));
   watchdog_.emplace(control(), lease_, rank_, size_, options.timeout);
 }
 
-void Membership::wait_for_everybody(Seconds timeout, const os::Deadline& deadline) const {
+void Membership::wait_for_everybody() const {
   protocol::Ranks missing = 0;
+  // The daemon also lets go of a group that has failed or has met, but only after it shows that.
+  bool is_unwatched = false;
   const auto look = [&] {
     throw_failure(control(), name_);
     missing = protocol::all_ranks(size_) & ~control().joined.load();
-    return missing == 0 ? os::Progress::done : os::Progress::idle;
+    return missing == 0 || is_unwatched ? os::Progress::done : os::Progress::idle;
   };
-  if (os::wait_at(control().bell, deadline, look, [] {})) return;
+  os::wait_at(control().bell, deadline_, look, [&] {
+    is_unwatched = liveness_pipe_->is_unwatched();
+    if (is_unwatched) control().bell.wake_all();
+  });
+  if (missing == 0) return;
+  if (is_unwatched) {
+    fail<PeerLost>("the daemon that knew group {} ended before {} had joined; form a new group",
+                   quote(name_), describe_ranks(missing));
+  }
   fail<Timeout>(
       "{} of group {} did not join within {} s; see that every rank uses the directory {}",
-      describe_ranks(missing), quote(name_), timeout.count(), quote(client_.directory().native()));
+      describe_ranks(missing), quote(name_), timeout_.count(), quote(client_.directory().native()));
 }
 
 void Membership::check() const {
@@ -61,7 +73,7 @@ void Membership::check_complete() const {
 template <class Request>
 Response<Request> Membership::call(const Request& request, std::span<const int> fds) {
   try {
-    return client_.call(request, fds);
+    return client_.call(request, fds, time_left());
   } catch (const NotFound&) {
     check_complete();
     fail<PeerLost>("the daemon that knew group {} has ended; form a new group", quote(name_));
@@ -74,7 +86,7 @@ void Membership::offer(const protocol::Offered& offered, std::span<const os::Fd>
 
 void Membership::withdraw() {
   try {
-    client_.call(protocol::Offer{name_, id_, rank_});
+    client_.call(protocol::Offer{name_, id_, rank_}, {}, time_left());
   } catch (const NotFound&) {
     // A rank has left since, and the daemon has let go of every offer.
   }

@@ -35,21 +35,29 @@ class Membership {
   /// Fails the group, for a call that cannot be finished.
   void give_up() const { control().fail(protocol::GroupFailure::Cause::gave_up, rank_); }
 
+  /// The requests to the daemon that follow share one time-out, as those after joining do.
+  void start_call() { deadline_ = os::Deadline(timeout_); }
+  /// Requests to the daemon throw Closed from now on. Thread-safe.
+  void end_calls() { client_.close(); }
   void offer(const protocol::Offered& offered, std::span<const os::Fd> segments);
   void withdraw();
   Response<protocol::Collect> collect(int rank);
 
   /// This rank's waits end. The control block stays mapped.
   void leave() noexcept;
+  bool has_left() const { return !liveness_pipe_; }
 
  private:
-  void wait_for_everybody(Seconds timeout, const os::Deadline& deadline) const;
+  void wait_for_everybody() const;
+  Seconds time_left() const { return deadline_.left(os::Clock::duration::max()); }
   template <class Request>
   Response<Request> call(const Request& request, std::span<const int> fds);
 
   std::string name_;
   int rank_;
   int size_;
+  Seconds timeout_;
+  os::Deadline deadline_;
   detail::Client client_;  // Its own, since the store may be closed first.
   std::optional<os::LivenessPipe> liveness_pipe_;
   Id id_{};

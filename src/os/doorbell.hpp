@@ -27,9 +27,28 @@ class Doorbell {
   void sleep(std::uint32_t armed_as, Clock::duration limit);
 
  private:
+  friend class EitherBell;
   static constexpr std::uint32_t armed = 1;  // The other bits count rings.
 
   SharedWord<std::uint32_t> word_;
+};
+
+/// Sleeps until one of two bells rings. They may be the same bell, and must be unless is_offered().
+class EitherBell {
+ public:
+  using Armed = std::pair<std::uint32_t, std::uint32_t>;
+
+  /// It takes Linux 5.16, and a sandbox may refuse it.
+  static bool is_offered();
+
+  EitherBell(Doorbell& first, Doorbell& second) : first_(first), second_(second) {}
+
+  Armed arm() { return {first_.arm(), second_.arm()}; }
+  void sleep(Armed armed_as, Clock::duration limit);
+
+ private:
+  Doorbell& first_;
+  Doorbell& second_;
 };
 
 /// What a look at shared memory found.
@@ -42,8 +61,8 @@ enum class Progress : std::uint8_t {
 /// Calls `look` until it is done: without a pause at first, then with back-off while that is
 /// pending, and else only when `bell` rings. `on_quiet` runs at least once a second, and before
 /// giving up. False on the deadline.
-template <class Look, class OnQuiet>
-bool wait_at(Doorbell& bell, const Deadline& deadline, const Look& look, const OnQuiet& on_quiet) {
+template <class Bell, class Look, class OnQuiet>
+bool wait_at(Bell& bell, const Deadline& deadline, const Look& look, const OnQuiet& on_quiet) {
   using namespace std::chrono_literals;
   Progress progress = Progress::idle;
   Clock::time_point start = Clock::now();
@@ -62,7 +81,7 @@ bool wait_at(Doorbell& bell, const Deadline& deadline, const Look& look, const O
       }
       continue;
     }
-    const std::uint32_t armed_as = bell.arm();
+    const auto armed_as = bell.arm();
     const Progress before = std::exchange(progress, look());
     if (progress == Progress::done) return true;
     if (progress == Progress::pending && before == Progress::idle) {

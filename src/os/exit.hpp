@@ -39,7 +39,10 @@ class ClosedAtExit {
     arm(uses_gpu);
     ClosedAtExit& self = process_wide<ClosedAtExit>();
     const std::lock_guard lock(self.mutex_);
-    std::erase_if(self.objects_, [](const auto& weak) { return weak.expired(); });
+    if (self.objects_.size() == self.objects_.capacity()) {
+      std::erase_if(self.objects_, [](const auto& weak) { return weak.expired(); });
+      self.objects_.reserve(2 * self.objects_.size());
+    }
     self.objects_.push_back(object);
   }
 

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <vector>
 
 #include "core/text.hpp"
@@ -166,8 +167,20 @@ LivenessPipe::LivenessPipe() {
 }
 
 void LivenessPipe::poke() const noexcept {
-  // `watched` is open here too, so this raises no SIGPIPE. A full pipe has pokes enough.
-  [[maybe_unused]] const ssize_t ignored = ::write(held.get(), "", 1);
+  // With no watcher left, the write raises SIGPIPE, which the program must not see.
+  sigset_t broken_pipe;
+  sigset_t mask;
+  sigset_t pending;
+  ::sigemptyset(&broken_pipe);
+  ::sigaddset(&broken_pipe, SIGPIPE);
+  ::pthread_sigmask(SIG_BLOCK, &broken_pipe, &mask);
+  const bool had_one = ::sigpending(&pending) == 0 && ::sigismember(&pending, SIGPIPE) == 1;
+  // A full pipe has pokes enough.
+  if (::write(held.get(), "", 1) < 0 && errno == EPIPE && !had_one) {
+    const timespec no_wait{};
+    retry_interrupted([&] { return ::sigtimedwait(&broken_pipe, nullptr, &no_wait); });
+  }
+  ::pthread_sigmask(SIG_SETMASK, &mask, nullptr);
 }
 
 bool drain_liveness_pipe(const Fd& watched) noexcept {

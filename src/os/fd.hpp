@@ -105,6 +105,9 @@ struct LivenessPipe {
   LivenessPipe();
   /// Wakes the watcher, and never blocks.
   void poke() const noexcept;
+  /// Whether every copy of `watched` has been closed. To learn of the watcher's end, close this
+  /// one.
+  bool is_unwatched() const noexcept { return has_hung_up(held); }
 
   Fd watched;
   Fd held;

@@ -13,6 +13,13 @@ MemberState ChannelControl::state_of(MemberId member_id) const {
   return found.member_id == member_id ? found : MemberState{member_id};
 }
 
+bool ChannelControl::has_lossless_receiver() const {
+  bool found = false;
+  for_each_member(
+      [&](const MemberState& who) { found |= who.role == Role::receiver && who.is_active(); });
+  return found;
+}
+
 void ChannelControl::admit(MemberState newcomer, std::int32_t pid) {
   const std::uint32_t number = member_index(newcomer.member_id);
   MemberSlot& slot = members[number];

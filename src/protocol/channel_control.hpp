@@ -55,6 +55,7 @@ struct ChannelControl {  // NOLINT(clang-analyzer-optin.performance.Padding)
   MemberState member_at(std::uint32_t index) const;
   /// A member whose slot has gone to another reads as `left`.
   MemberState state_of(MemberId member_id) const;
+  bool has_lossless_receiver() const;
   /// Announces nothing. A sender is to be counted only after it is admitted.
   void admit(MemberState newcomer, std::int32_t pid);
   /// Does nothing once the member has left or died.

@@ -62,6 +62,9 @@ class Ring {
     os::SharedWord<std::uint32_t> retired;
     /// One more than the sequence of the first message that a dead sender left unfinished, or zero.
     os::SharedWord<std::uint64_t> cut;
+    /// What the sender does with the channel's tail. It sets these before anybody has the ring.
+    os::SharedWord<std::uint32_t> gives_hints;
+    os::SharedWord<std::uint32_t> has_own_bell;
     alignas(64) os::SharedWord<std::uint64_t> sent;
     os::SharedWord<std::uint64_t> sent_bytes;
   };

@@ -96,6 +96,39 @@ class TestBothDaemons:
             by_sender = sorted(received, key=lambda value: value >= 50)
             assert by_sender == sorted(received)
 
+    def test_a_crowd_of_both_releases_is_heard_and_woken(self, release, client):
+        def senders(store, rig):
+            ends = [store.sender("c", device=rig.device, capacity=64, depth=1) for _ in range(8)]
+            number, values = yield
+            while True:
+                for value in values:
+                    channels.post(ends[number], rig, value)
+                number, values = yield
+
+        def receiver(store, rig):
+            rx = store.receiver("c")
+            count = yield groups.error_of(rx.recv, 0)[0]
+            while True:
+                count = yield [channels.value_of(rig, rx.recv(30)) for _ in range(count)]
+
+        crowds = [client(it, senders) for it in (RELEASED, TODAY)]
+        groups.step_all(crowds)
+        listener = client(release, receiver)
+        assert listener.step() == "Timeout"
+        for value in range(16):
+            crowds[value % 2].step((value // 2, [value]))
+            assert listener.step(1) == [value]
+        for crowd in crowds:
+            crowd.resume((0, range(20)))
+            assert listener.step(20) == list(range(20))
+            crowd.step()
+
+    def test_a_waiting_receiver_learns_of_the_daemons_end(self, store, directory, daemon):
+        with store.receiver("c") as rx:
+            daemon.cli(directory, "stop", "--force")
+            with pytest.raises(tensorshm.PeerLost, match="daemon that knew channel"):
+                rx.recv(30)
+
     def test_one_group_has_ranks_of_both_releases_and_sees_a_death(self, release, other, client):
         def rank(store, rig, rank):
             group = store.group("g", rank=rank, size=2, device=rig.device)

@@ -10,6 +10,7 @@
 #include "core/dtype.hpp"
 #include "fuzz/samples.hpp"
 #include "os/memfd.hpp"
+#include "protocol/channel_tail.hpp"
 #include "protocol/group_control.hpp"
 #include "protocol/messages.hpp"
 #include "protocol/ring.hpp"
@@ -44,6 +45,27 @@ void fill_channel_control(protocol::ChannelControl& control) {
   control.dropped.store(0x18);
   for (int change = 0; change < 3; ++change) control.announce_change();
   control.arrivals.arm();
+}
+
+/// What the first release lacks has lines of its own, since released lines never change.
+void record_tail(GoldenRecords& records) {
+  using namespace protocol;
+  const os::SharedMemory memory(os::make_memfd("hub", sizeof(ChannelMemory)),
+                                sizeof(ChannelMemory));
+  ChannelTail& tail = memory.as<ChannelMemory>().tail;
+  for (const MemberId sender : {max_members + 0x31, 2 * max_members - 1}) tail.give_hint(sender);
+  tail.own_bell(2 * max_members - 1).arm();
+  record_lines(records, "tail", memory.bytes());
+  records["tail.end"] = Encoder::of(sizeof(ChannelMemory));
+
+  ChannelControl& control = memory.as<ChannelMemory>().control;
+  while (!ChannelTail::is_crowded(control)) control.members_used.add(1);
+  records["tail.crowd"] = Encoder::of(control.members_used.load());
+
+  Ring::Header header{};
+  header.gives_hints.store(0x32);
+  header.has_own_bell.store(0x33);
+  record_lines(records, "tail.ring", std::as_bytes(std::span(&header, 1)));
 }
 
 void fill_ring(const protocol::Ring& ring) {
@@ -132,6 +154,7 @@ TEST(Golden, EveryWordOfAChannelLiesWhereItIsRecorded) {
     ours[name + ".notes_and_size"] =
         Encoder::of(ring.notes().data() - memory.bytes().data(), size_bytes);
   }
+  record_tail(ours);
   expect_golden("channel", first_channel_layout, ours);
 }
 

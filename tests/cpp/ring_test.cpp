@@ -72,14 +72,15 @@ class Simulation {
       : random_(seed),
         kills_(kills),
         bench_(seed % 2 == 1, seed / 2 % 2 == 1 ? DeviceKind::cuda : DeviceKind::cpu, 1 + seed % 3),
-        writer_(bench_.control, bench_.ring, bench_.info) {
+        writer_(bench_.control, nullptr, bench_.ring, bench_.info) {
     actors_.push_back({bench_.info.sender});
     for (unsigned i = 0; i < 3; ++i) {
       const std::uint64_t keep_last = i < seed / 4 % 4 ? 1 + i : 0;
       const MemberId member_id =
           bench_.join(keep_last != 0 ? Role::lossy_receiver : Role::receiver);
       actors_.push_back({member_id, keep_last});
-      actors_.back().reader.emplace(bench_.control, bench_.ring, bench_.info, member_id, keep_last);
+      actors_.back().reader.emplace(bench_.control, nullptr, bench_.ring, bench_.info, member_id,
+                                    keep_last);
     }
   }
 
@@ -175,7 +176,7 @@ class Simulation {
     if (self.finished) return;
     // Others run between looking and taking too.
     if (!std::exchange(self.has_found, false)) {
-      self.reader->refresh();
+      self.reader->refresh(bench_.control.has_lossless_receiver());
       const RingReader::Look look = self.reader->look();
       self.finished = look == RingReader::Look::finished;
       self.has_found = look == RingReader::Look::message;
@@ -246,7 +247,7 @@ class Simulation {
 };
 
 void send_all(Bench& bench, std::uint64_t count) {
-  RingWriter writer(bench.control, bench.ring, bench.info);
+  RingWriter writer(bench.control, nullptr, bench.ring, bench.info);
   for (std::uint64_t number = 0; number < count; ++number) {
     const std::uint64_t size = Bench::size_of(number);
     std::optional<RingWriter::Allocation> allocation;
@@ -263,11 +264,11 @@ void send_all(Bench& bench, std::uint64_t count) {
 }
 
 std::uint64_t receive_all(Bench& bench, MemberId self, std::uint64_t keep_last) {
-  RingReader reader(bench.control, bench.ring, bench.info, self, keep_last);
+  RingReader reader(bench.control, nullptr, bench.ring, bench.info, self, keep_last);
   for (std::uint64_t count = 0;;) {
     RingReader::Look found{};
     const auto look = [&] {
-      reader.refresh();
+      reader.refresh(bench.control.has_lossless_receiver());
       found = reader.look();
       const bool waits = found == RingReader::Look::nothing || found == RingReader::Look::pending;
       return waits ? os::Progress::idle : os::Progress::done;
@@ -319,7 +320,7 @@ TEST(Ring, ThreadsPassMessagesWithNoRace) {
 TEST(Ring, APatientSenderLeavesTheNewestMessageToALossyReceiverThatItWoke) {
   Bench bench(true, DeviceKind::cpu, 1);
   bench.join(Role::lossy_receiver);
-  RingWriter writer(bench.control, bench.ring, bench.info);
+  RingWriter writer(bench.control, nullptr, bench.ring, bench.info);
   const auto send = [&](bool patient) {
     const auto allocation = writer.try_reserve({}, patient);
     if (!allocation) return false;
@@ -337,10 +338,11 @@ TEST(Ring, APatientSenderLeavesTheNewestMessageToALossyReceiverThatItWoke) {
 TEST(Ring, AQueuesOldestMessageStaysFindableWhileALossyReceiverOvertakesIt) {
   Bench bench(false, DeviceKind::cpu, 3);
   const MemberId quick = bench.join(Role::lossy_receiver);
-  RingReader lossy(bench.control, bench.ring, bench.info, quick, 1);
-  RingReader lossless(bench.control, bench.ring, bench.info, bench.join(Role::receiver), 0);
-  lossy.refresh();
-  RingWriter writer(bench.control, bench.ring, bench.info);
+  RingReader lossy(bench.control, nullptr, bench.ring, bench.info, quick, 1);
+  RingReader lossless(bench.control, nullptr, bench.ring, bench.info, bench.join(Role::receiver),
+                      0);
+  lossy.refresh(true);
+  RingWriter writer(bench.control, nullptr, bench.ring, bench.info);
   for (int sent = 0; sent < 100; ++sent) {
     const auto allocation = writer.try_reserve({});
     if (!allocation) break;

@@ -72,6 +72,16 @@ def kill_daemon(directory):
     assert eventually(lambda: not any(map(is_running, pids)))
 
 
+@contextlib.contextmanager
+def stopped_server(directory):
+    server = daemon_pid(directory)
+    os.kill(server, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(server, signal.SIGCONT)
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

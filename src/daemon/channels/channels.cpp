@@ -1,6 +1,7 @@
 #include "daemon/channels/channels.hpp"
 
 #include "os/process.hpp"
+#include "protocol/channel_tail.hpp"
 
 namespace tensorshm::daemon {
 
@@ -30,7 +31,7 @@ void Channels::join(Call& call, const protocol::Join& request) {
   call.log("joins channel", request.name);
   os::Fd liveness_pipe = call.take_last_fd();
   const auto make = [&] {
-    os::Fd control = os::make_memfd("tensorshm-hub", sizeof(protocol::ChannelControl));
+    os::Fd control = os::make_memfd("tensorshm-hub", sizeof(protocol::ChannelMemory));
     const std::uint64_t ended = take_ending(request.name);
     return std::pair(Saved{.id = os::random_id(), .senders_joined = request.broadcast ? 0 : ended},
                      std::move(control));

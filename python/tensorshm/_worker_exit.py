@@ -1,0 +1,84 @@
+"""Closes channel ends and groups when a multiprocessing worker ends, as a normal exit does.
+
+A forked worker ends with `os._exit`, which its peers would take for a death.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from types import FrameType
+from typing import Protocol
+
+from ._errors import Error
+
+_FORKING_MODULES = "multiprocessing.popen_fork", "multiprocessing.forkserver"
+
+
+class _Member(Protocol):
+    def _close_at_exit(self, failed: bool) -> None: ...
+
+
+class _Members:
+    def __init__(self) -> None:
+        self._open: weakref.WeakValueDictionary[int, _Member] = weakref.WeakValueDictionary()
+        self._armed_in: int | None = None
+        self._follows_forks = False
+
+    def add(self, member: _Member) -> None:
+        self._open[id(member)] = member
+        # Every worker has imported it, and no other process needs to.
+        util = sys.modules.get("multiprocessing.util")
+        if util is None or self._armed_in == os.getpid():
+            return
+        if not self._follows_forks:
+            # A worker drops its finalizers as it starts, which is after it imports its main module.
+            self._follows_forks = True
+            util.register_after_fork(self, _Members._arm)
+        self._arm()
+
+    def _arm(self) -> None:
+        self._armed_in = os.getpid()
+        multiprocessing = sys.modules["multiprocessing"]
+        if multiprocessing.parent_process() is not None:
+            # The lowest priority runs last, and other finalizers may still send.
+            multiprocessing.util.Finalize(None, self._on_exit, exitpriority=-sys.maxsize)
+
+    def _on_exit(self) -> None:
+        failed = not isinstance(sys.exc_info()[1], SystemExit | None)
+        if not failed and not _was_forked():
+            return  # Its exit is a normal one, whose handlers may still send.
+        if _other_thread() is None:
+            self._close_all(failed)
+        else:
+            # The worker waits for its threads only after its finalizers.
+            threading.Thread(target=self._close_all, args=(failed,), daemon=False).start()
+
+    def _close_all(self, failed: bool) -> None:
+        while (thread := _other_thread()) is not None:
+            thread.join()
+        for reference in self._open.valuerefs():
+            if (member := reference()) is not None:
+                with contextlib.suppress(Error):  # A close that fails has told the peers.
+                    member._close_at_exit(failed)
+
+
+def _was_forked() -> bool:
+    """The start method cannot tell, since a worker may set another for workers of its own."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") not in _FORKING_MODULES:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _other_thread() -> threading.Thread | None:
+    """One that the process's exit waits for."""
+    ours = threading.main_thread(), threading.current_thread()
+    others = (it for it in threading.enumerate() if it not in ours)
+    return next((it for it in others if not it.daemon and it.is_alive()), None)
+
+
+close_at_worker_exit = _Members().add
