@@ -117,9 +117,11 @@ bool SenderCore::replace_ring(Lock& lock, channel::TimeLimit& limit) {
   lock.unlock();
   std::shared_ptr<channel::SendRing> fresh;
   try {
-    channel::BlankRing blank(options_, device_);
-    fresh = std::make_shared<channel::SendRing>(member_, std::move(blank), first_sequence,
-                                                deadline.left(os::Clock::duration::max()));
+    channel::BlankRing blank(options_, device_, [&](const Region& region) {
+      return member_->reserve(region, deadline.left());
+    });
+    fresh =
+        std::make_shared<channel::SendRing>(member_, std::move(blank), first_sequence, deadline.left());
   } catch (...) {
     is_replacing_ring_ = false;
     throw;

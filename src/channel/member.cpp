@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "client/account.hpp"
 #include "core/text.hpp"
 #include "os/lease.hpp"
 #include "os/process.hpp"
@@ -42,11 +43,11 @@ void Member::throw_orphaned(std::string_view peer) const {
       quote(name_), peer);
 }
 
-template <class Request>
-Response<Request> Member::call(const Request& request, std::span<const int> fds, Seconds timeout) {
+template <class Call>
+auto Member::with_daemon(const Call& call) {
   try {
     look_for_daemons_end();
-    if (!is_orphaned_) return client_.call(request, fds, timeout);
+    if (!is_orphaned_) return call();
   } catch (const NotFound&) {
     look_for_daemons_end();
   }
@@ -60,12 +61,18 @@ Response<Request> Member::call(const Request& request, std::span<const int> fds,
       quote(name_));
 }
 
+os::MappedFile Member::reserve(const Region& region, Seconds timeout) {
+  return with_daemon([&] { return reserve_memory(client_, region.id, {region}, timeout); });
+}
+
 void Member::add_ring(const protocol::RingInfo& info, std::span<const int> fds, Seconds timeout) {
-  call(protocol::AddRing{name_, membership_.channel, info}, fds, timeout);
+  const protocol::AddRing request{name_, membership_.channel, info};
+  with_daemon([&] { return client_.call(request, fds, timeout); });
 }
 
 Response<protocol::NextRing> Member::next_ring(std::uint64_t after) {
-  return call(protocol::NextRing{name_, membership_.channel, after}, {}, forever);
+  const protocol::NextRing request{name_, membership_.channel, after};
+  return with_daemon([&] { return client_.call(request); });
 }
 
 void Member::note_gpu_use() {

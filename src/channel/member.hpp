@@ -44,6 +44,7 @@ class Member {
   [[noreturn]] void throw_orphaned(std::string_view peer) const;
 
   /// These throw PeerLost if the daemon that knew the channel is gone.
+  os::MappedFile reserve(const Region& region, Seconds timeout);
   void add_ring(const protocol::RingInfo& info, std::span<const int> fds, Seconds timeout);
   Response<protocol::NextRing> next_ring(std::uint64_t after);
 
@@ -65,8 +66,8 @@ class Member {
   [[noreturn]] void throw_removed() const;
   /// True if that is news.
   bool look_for_daemons_end();
-  template <class Request>
-  Response<Request> call(const Request& request, std::span<const int> fds, Seconds timeout);
+  template <class Call>
+  auto with_daemon(const Call& call);
 
   std::string name_;
   os::ForkStamp stamp_;

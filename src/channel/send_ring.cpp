@@ -15,7 +15,8 @@ std::shared_ptr<MappedRing> map_for_sender(const std::shared_ptr<Member>& member
 
 }  // namespace
 
-BlankRing::BlankRing(const SenderOptions& options, Backend* device) : device(device) {
+BlankRing::BlankRing(const SenderOptions& options, Backend* device, const Reserve& reserve)
+    : device(device) {
   Backend& home = device != nullptr ? *device : backend_for(Device::cpu());
   const Placement placement = home.placement();
   const bool broadcast = options.mode == ChannelMode::broadcast;
@@ -35,6 +36,7 @@ BlankRing::BlankRing(const SenderOptions& options, Backend* device) : device(dev
                      .device_uuid = placement.device_uuid,
                      .bytes = device != nullptr ? round_up(bytes, placement.granularity_bytes) : 0,
                      .segment_bytes = round_up(entry_segment_bytes, placement.granularity_bytes)}};
+  if (info.region.bytes != 0) reservation = reserve(info.region);
   fds.push_back(os::make_memfd("tensorshm-ring", protocol::Ring::size_bytes(options.depth)));
   data = Mapping::create(home, info.region, fds);
 }

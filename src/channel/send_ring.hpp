@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -14,10 +15,13 @@ inline constexpr std::uint64_t padding_allowance_bytes = 4096;
 
 /// A ring that is allocated, and that nobody knows of yet.
 struct BlankRing {
+  using Reserve = std::function<os::MappedFile(const Region&)>;
+
   /// With no device, it has no region, and carries only messages with no tensors.
-  BlankRing(const SenderOptions& options, Backend* device);
+  BlankRing(const SenderOptions& options, Backend* device, const Reserve& reserve);
 
   Backend* device;
+  os::MappedFile reservation;  ///< It counts the region until the daemon has the ring.
   protocol::RingInfo info;
   std::vector<os::Fd> fds;  ///< The ring, and then the segments.
   std::shared_ptr<Mapping> data;

@@ -2,6 +2,7 @@
 
 #include "backend/devices.hpp"
 #include "channel/fill.hpp"
+#include "client/account.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
 #include "os/exit.hpp"
@@ -26,7 +27,11 @@ SenderCore::SenderCore(const Store& store, std::string_view name, const SenderOp
   }
   // Before joining: receivers would take a sender that then failed for one that has finished.
   std::optional<channel::BlankRing> blank;
-  if (options.device) blank.emplace(options, &decide_device(options.device));
+  if (options.device) {
+    blank.emplace(options, &decide_device(options.device), [&](const Region& region) {
+      return reserve_memory(*Client::of(store), region.id, {region});
+    });
+  }
   member_ = std::make_shared<channel::Member>(
       store, protocol::Join{.name = std::string(name),
                             .broadcast = options.mode == ChannelMode::broadcast,

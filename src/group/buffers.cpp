@@ -25,7 +25,7 @@ class BufferUser final : public StreamUser {
 
 StreamRef own_stream(Backend& backend) { return stream_for<Buffers>(backend); }
 
-std::shared_ptr<Buffers> Buffers::make(Backend& backend, const Membership& membership,
+std::shared_ptr<Buffers> Buffers::make(Backend& backend, Membership& membership,
                                        std::uint64_t bytes) {
   auto buffers = released_after_work(std::unique_ptr<Buffers>(new Buffers(backend)));
   if (backend.device().is_gpu()) buffers->usage.gpus = {&backend};
@@ -33,6 +33,7 @@ std::shared_ptr<Buffers> Buffers::make(Backend& backend, const Membership& membe
   bytes = round_up(std::max<std::uint64_t>(bytes, 1), placement.granularity_bytes);
   Region& region = buffers->own_.region;
   region = {os::random_id(), placement.kind, placement.device_uuid, bytes, bytes};
+  buffers->reservation_ = membership.reserve({region});
   buffers->mappings_.resize(membership.size());
   auto& own = buffers->mappings_[membership.rank()] =
       Mapping::create(backend, region, buffers->segments_);
@@ -47,6 +48,7 @@ void Buffers::offer(Membership& membership, const std::string& description) {
 }
 
 void Buffers::collect(Membership& membership) {
+  std::vector<Region> regions{own_.region};
   for (int rank = 0; rank < membership.size(); ++rank) {
     if (rank == membership.rank()) continue;
     const auto [theirs, segments] = membership.collect(rank);
@@ -62,7 +64,9 @@ void Buffers::collect(Membership& membership) {
     // Not the process's shared mapping, which is for the GPU that has the memory.
     mappings_[rank] = Mapping::reserve(backend_, region);
     mappings_[rank]->fill(segments, Access::write);
+    regions.push_back(region);
   }
+  reservation_ = membership.reserve(std::move(regions));
 }
 
 void Buffers::check_reach(const Region& region, int rank) const {

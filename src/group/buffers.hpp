@@ -16,7 +16,7 @@ StreamRef own_stream(Backend& backend);
 class Buffers {
  public:
   /// Allocates this rank's.
-  static std::shared_ptr<Buffers> make(Backend& backend, const Membership& membership,
+  static std::shared_ptr<Buffers> make(Backend& backend, Membership& membership,
                                        std::uint64_t bytes);
 
   /// To its end, on own_stream().
@@ -39,6 +39,7 @@ class Buffers {
   void check_reach(const Region& region, int rank) const;
 
   Backend& backend_;
+  os::MappedFile reservation_;  // For every buffer that is mapped here.
   protocol::Offered own_;
   std::vector<os::Fd> segments_;
   std::vector<std::shared_ptr<Mapping>> mappings_;

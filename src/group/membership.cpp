@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/limits.hpp"
+#include "client/account.hpp"
 #include "core/text.hpp"
 #include "group/failure.hpp"
 #include "os/lease.hpp"
@@ -24,7 +25,7 @@ Membership::Membership(const Store& store, std::string_view name, const GroupOpt
   const protocol::JoinGroup request{
       .name = name_, .member = os::random_id(), .rank = rank_, .size = size_, .kind = kind};
   const std::array liveness_pipe{liveness_pipe_.emplace().watched.get()};
-  const auto [id, fds] = detail::Client::of(store)->call(request, liveness_pipe, time_left());
+  const auto [id, fds] = detail::Client::of(store)->call(request, liveness_pipe, deadline_.left());
   if (fds.size() != 1) fail<FormatError>("the daemon's reply lacks the group");
   id_ = id;
   liveness_pipe_->watched = {};
@@ -70,30 +71,37 @@ void Membership::check_complete() const {
   check();
 }
 
-template <class Request>
-Response<Request> Membership::call(const Request& request, std::span<const int> fds) {
+template <class Call>
+auto Membership::with_daemon(const Call& call) {
   try {
-    return client_.call(request, fds, time_left());
+    return call();
   } catch (const NotFound&) {
     check_complete();
     fail<PeerLost>("the daemon that knew group {} has ended; form a new group", quote(name_));
   }
 }
 
+os::MappedFile Membership::reserve(std::vector<Region> regions) {
+  return with_daemon(
+      [&] { return reserve_memory(client_, os::random_id(), std::move(regions), deadline_.left()); });
+}
+
 void Membership::offer(const protocol::Offered& offered, std::span<const os::Fd> segments) {
-  call(protocol::Offer{name_, id_, rank_, offered}, os::numbers(segments));
+  const protocol::Offer request{name_, id_, rank_, offered};
+  with_daemon([&] { return client_.call(request, os::numbers(segments), deadline_.left()); });
 }
 
 void Membership::withdraw() {
   try {
-    client_.call(protocol::Offer{name_, id_, rank_}, {}, time_left());
+    client_.call(protocol::Offer{name_, id_, rank_}, {}, deadline_.left());
   } catch (const NotFound&) {
     // A rank has left since, and the daemon has let go of every offer.
   }
 }
 
 Response<protocol::Collect> Membership::collect(int rank) {
-  return call(protocol::Collect{name_, id_, rank}, {});
+  const protocol::Collect request{name_, id_, rank};
+  return with_daemon([&] { return client_.call(request, {}, deadline_.left()); });
 }
 
 void Membership::leave() noexcept {

@@ -39,6 +39,7 @@ class Membership {
   void start_call() { deadline_ = os::Deadline(timeout_); }
   /// Requests to the daemon throw Closed from now on. Thread-safe.
   void end_calls() { client_.close(); }
+  os::MappedFile reserve(std::vector<Region> regions);
   void offer(const protocol::Offered& offered, std::span<const os::Fd> segments);
   void withdraw();
   Response<protocol::Collect> collect(int rank);
@@ -49,9 +50,8 @@ class Membership {
 
  private:
   void wait_for_everybody() const;
-  Seconds time_left() const { return deadline_.left(os::Clock::duration::max()); }
-  template <class Request>
-  Response<Request> call(const Request& request, std::span<const int> fds);
+  template <class Call>
+  auto with_daemon(const Call& call);
 
   std::string name_;
   int rank_;

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "backend/devices.hpp"
+#include "client/account.hpp"
 #include "core/text.hpp"
 #include "store/compatibility.hpp"
 #include "store/entry.hpp"
@@ -47,6 +48,18 @@ Manifest followable_manifest(const Fetched& fetched) {
         "use get(), or send_weights");
   }
   return manifest;
+}
+
+/// The daemon keeps an old version for its holders, and frees it a moment after the last has gone.
+void wait_if_old(const detail::Origin& origin) {
+  constexpr std::chrono::seconds patience{1};
+  try {
+    const auto client = origin.open_client();
+    if (client->call(protocol::Stat{origin.name}, {}, patience).body.id != origin.current.id)
+      wait_for_freeing(*client, patience);
+  } catch (const Error&) {
+    // The daemon has gone, and its descriptors with it, or will free them when it goes on.
+  }
 }
 
 }  // namespace
@@ -112,11 +125,14 @@ class detail::FollowerState final : public StreamUser, public Contents {
 
   void sleep() {
     check_own_process();
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (!windows_.version) return;
     drain();
     for (const auto& mapping : windows_.mappings) mapping->vacate();
     windows_.version.reset();
+    const Origin origin = origin_;
+    lock.unlock();
+    wait_if_old(origin);
   }
 
   /// The version that was mapped last, and whether it still is.
