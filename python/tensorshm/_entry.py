@@ -85,7 +85,9 @@ def _reopen(
     writable: bool,
 ) -> Entry:
     chosen = framework_named(framework)
-    if (native := _core.open_held(store._native, name, identity, writable, chosen.may_write)) is None:
+    if (
+        native := _core.open_held(store._native, name, identity, writable, chosen.may_write)
+    ) is None:
         kind, fate = (Conflict, "replaced or moved") if name in store else (NotFound, "removed")
         raise kind(
             f"{name!r} was pickled at version {version}, which has since been {fate}, and nobody "

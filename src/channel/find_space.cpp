@@ -120,8 +120,8 @@ bool SenderCore::replace_ring(Lock& lock, channel::TimeLimit& limit) {
     channel::BlankRing blank(options_, device_, [&](const Region& region) {
       return member_->reserve(region, deadline.left());
     });
-    fresh =
-        std::make_shared<channel::SendRing>(member_, std::move(blank), first_sequence, deadline.left());
+    fresh = std::make_shared<channel::SendRing>(member_, std::move(blank), first_sequence,
+                                                deadline.left());
   } catch (...) {
     is_replacing_ring_ = false;
     throw;

@@ -3,8 +3,8 @@
 #include <array>
 #include <bit>
 
-#include "core/limits.hpp"
 #include "client/account.hpp"
+#include "core/limits.hpp"
 #include "core/text.hpp"
 #include "group/failure.hpp"
 #include "os/lease.hpp"
@@ -82,8 +82,9 @@ auto Membership::with_daemon(const Call& call) {
 }
 
 os::MappedFile Membership::reserve(std::vector<Region> regions) {
-  return with_daemon(
-      [&] { return reserve_memory(client_, os::random_id(), std::move(regions), deadline_.left()); });
+  return with_daemon([&] {
+    return reserve_memory(client_, os::random_id(), std::move(regions), deadline_.left());
+  });
 }
 
 void Membership::offer(const protocol::Offered& offered, std::span<const os::Fd> segments) {

@@ -100,7 +100,9 @@ def test_status_top_and_metrics_show_use_beside_the_limit(directory):
     with serving(directory, "--limit=cpu=8MiB", "--limit=cuda=1GiB"):
         tensorshm.connect(directory).put("a", bytes(2 * MIB), device="cpu")
         status = json.loads(cli(directory, "status", "--json").stdout)
-        assert status["memory"] == [{"device": "cpu", "used_bytes": 2 * MIB, "limit_bytes": 8 * MIB}]
+        assert status["memory"] == [
+            {"device": "cpu", "used_bytes": 2 * MIB, "limit_bytes": 8 * MIB}
+        ]
         assert status["gpu_limit_bytes"] == 1 << 30
         assert "2.0 MiB on cpu, with a limit of 8.0 MiB" in cli(directory, "status").stdout
         assert "2.0 MiB  8.0 MiB" in cli(directory, "top").stdout
@@ -130,7 +132,9 @@ def test_a_pickled_entry_opens_for_as_long_as_somebody_holds_it(store, rig, spaw
     assert rig.read_bytes(pickle.loads(pickled).tensor) == b"old"
     peer.kill()
     assert counts(store.directory, 0)
-    with pytest.raises(tensorshm.Conflict if fate == "replaced" else tensorshm.NotFound, match=fate):
+    with pytest.raises(
+        tensorshm.Conflict if fate == "replaced" else tensorshm.NotFound, match=fate
+    ):
         pickle.loads(pickled)
 
 

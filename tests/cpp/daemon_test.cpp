@@ -55,7 +55,9 @@ TEST(LastVersions, RecentNamesAreExactAndOlderOnesNeverFallInBoundedMemory) {
   last->note_version("live", 7);
   last->note_removal("live");  // And it has been published again since.
   for (std::uint64_t number = 0; number < count; ++number) {
-    if (number <= daemon::LastVersions::exact_names) ASSERT_EQ(last->of(name(number)), 0);
+    if (number <= daemon::LastVersions::exact_names) {
+      ASSERT_EQ(last->of(name(number)), 0);
+    }
     last->note_version(name(number), version(number));
     last->note_removal(name(number));
     state.commit();

@@ -7,7 +7,6 @@
 #include "rig.hpp"
 
 namespace tensorshm::test {
-namespace {
 
 /// A machine with 64 GiB available, as /proc and /sys would show it.
 class HostRoomTest : public StoreTest {
@@ -29,8 +28,6 @@ class HostRoomTest : public StoreTest {
     return std::pair(gibibytes, std::move(cgroup));
   }
 };
-
-}  // namespace
 
 TEST_F(HostRoomTest, TheTightestOfNestedVersion2CgroupsCounts) {
   write("proc/self/cgroup", "0::/slurm/job/step\n");

@@ -15,12 +15,15 @@ MIB = 1 << 20
 def test_small_allocations_are_checked_against_what_the_host_has(spawn, tmp_path):
     def publisher(store, rig):
         size = 12 << 20
-        yield [
-            groups.error_of(store.put, "a", bytes(size), device="cpu"),
-            groups.error_of(store.put, "a", b"", metadata={"k": "x" * size}),
-            groups.error_of(store.create, "a", {"x": (size, "uint8")}, device="cpu"),
-            groups.error_of(store.sender, "a", device="cpu", capacity=size),
-        ], store.put("a", bytes(1 << 20), device="cpu")
+        yield (
+            [
+                groups.error_of(store.put, "a", bytes(size), device="cpu"),
+                groups.error_of(store.put, "a", b"", metadata={"k": "x" * size}),
+                groups.error_of(store.create, "a", {"x": (size, "uint8")}, device="cpu"),
+                groups.error_of(store.sender, "a", device="cpu", capacity=size),
+            ],
+            store.put("a", bytes(1 << 20), device="cpu"),
+        )
 
     (tmp_path / "meminfo").write_text("MemAvailable: 10240 kB\nSwapFree: 0 kB\n")
     script = f'mount --bind {tmp_path}/meminfo /proc/meminfo && exec "$@"'

@@ -50,7 +50,8 @@ def open_an_old_version(me):
     entry = me.store.get(name := me.name())
     with contextlib.suppress(tensorshm.NotFound):
         me.store.remove(name)
-    assert (again := pickle.loads(pickle.dumps(entry))).version == entry.version
+    again = pickle.loads(pickle.dumps(entry))
+    assert again.version == entry.version
     me.hold(again)
 
 
