@@ -38,7 +38,7 @@ def _close_all(descriptors: list[int]) -> None:
 
 
 def _open_version(reference: _Reference, offered: list[Any]) -> _core.Entry:
-    """From the daemon, or if that no longer has it, from the descriptors that the sender has kept."""
+    """From the daemon, or if that no longer has it, from the sender's descriptors."""
     directory, name, identity, writable = reference
     descriptors: list[int] = []
     try:

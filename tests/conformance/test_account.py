@@ -55,17 +55,19 @@ def test_a_ring_counts_while_a_receiver_keeps_a_message_of_it(store, rig):
 
 
 def test_kept_messages_cannot_take_a_channel_past_the_limit(directory, rig):
-    with serving(directory, f"--limit={rig.device.partition(':')[0]}=13MiB"):
+    with serving(directory, f"--limit={rig.device.partition(':')[0]}=80MiB"):
         store, kept = tensorshm.connect(directory), []
-        tx, rx = store.sender("c", device=rig.device, capacity=4 * MIB), store.receiver("c")
+        tx, rx = store.sender("c", device=rig.device, capacity=24 * MIB), store.receiver("c")
         with pytest.raises(tensorshm.OutOfMemory, match="limit"):
-            for _ in range(10):
-                tx.send(bytes(3 * MIB), timeout=30)
-                tx.send(bytes(MIB // 2), timeout=30)
-                kept.append([rx.recv(), rx.recv()][1])
-                tx.send(bytes(3 * MIB + MIB // 4), timeout=30)
+            for _ in range(4):
+                for _ in range(3):
+                    tx.send(bytes(8 * MIB), timeout=30)
+                kept.append(
+                    sorted([rx.recv() for _ in range(3)], key=lambda m: m.tensor.data_ptr)[1]
+                )
+                tx.send(bytes(16 * MIB), timeout=30)  # This takes a new ring.
                 rx.recv().close()
-        assert accounted_bytes(directory) <= 13 * MIB
+        assert len(kept) == 3 and 72 * MIB <= accounted_bytes(directory) <= 80 * MIB
         tx.send(b"the old ring still works")
         assert rig.read_bytes(rx.recv().tensor) == b"the old ring still works"
 

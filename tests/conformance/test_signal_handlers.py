@@ -13,7 +13,7 @@ from support.system import stopped_server
 
 def interrupted(store, rig, setup, call):
     """Evaluates `call` while a timer's handler closes `handle`. Yields how both ended."""
-    scope = {"store": store, "rig": rig, "post": channels.post, "tensorshm": tensorshm}
+    scope = {"store": store, "rig": rig, "post": channels.post}
     exec(setup, scope)
     closes = []
     signal.signal(signal.SIGALRM, lambda *_: closes.append(groups.error_of(scope["handle"].close)))

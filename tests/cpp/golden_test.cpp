@@ -62,7 +62,8 @@ void record_tail(GoldenRecords& records) {
   while (!ChannelTail::is_crowded(control)) control.members_used.add(1);
   records["tail.crowd"] = Encoder::of(control.members_used.load());
 
-  Ring::Header header{};
+  const os::SharedMemory ring(os::make_memfd("ring", sizeof(Ring::Header)), sizeof(Ring::Header));
+  Ring::Header& header = ring.as<Ring::Header>();
   header.gives_hints.store(0x32);
   header.has_own_bell.store(0x33);
   record_lines(records, "tail.ring", std::as_bytes(std::span(&header, 1)));

@@ -8,7 +8,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from support.system import BUILD, ROOT, cli, daemon_pid
+import tensorshm
+from support.system import BUILD, ROOT, cli, daemon_pid, serving
 
 MIB = 1 << 20
 LABEL = r'(\w+)="((?:[^"\\]|\\["\\])*)"'
@@ -29,8 +30,15 @@ def scrape(directory):
 
 
 @pytest.fixture
-def busy(store):
+def limited(directory):
+    with serving(directory, "--limit=cpu=1GiB"):
+        yield tensorshm.connect(directory)
+
+
+@pytest.fixture
+def busy(limited):
     """The directory of a store that has something for every metric."""
+    store = limited
     for name in AWKWARD_NAMES:
         store.put(name, bytes(MIB), device="cpu")
     store.put("w", bytes(2 * MIB), device="cpu")

@@ -1,4 +1,4 @@
-"""Clients mix every feature under a limit, kills, pauses and failed calls: python -m soak --help."""
+"""Clients mix every feature under a limit, kills, pauses and failed calls. See --help."""
 
 import argparse
 import os
