@@ -52,6 +52,7 @@ class TENSORSHM_API Follower : public TensorMap {
   bool stale() const;
 
  private:
+  friend class detail::FollowerState;
   detail::FollowerState& state() const noexcept;
 };
 

@@ -1,7 +1,7 @@
 #include "store/entry.hpp"
 
 #include "bindings.hpp"
-#include "tensorshm/follower.hpp"
+#include "store/follower.hpp"
 
 namespace tensorshm::python {
 namespace {
@@ -76,6 +76,7 @@ void bind_entry(nb::module_& module) {
           "refresh",
           [](const Follower& self, double timeout) { return self.refresh(Seconds(timeout)); },
           WithoutGil())
+      .def("end_waits", &end_waits)
       .def("sleep", &Follower::sleep, WithoutGil())
       .def("asleep", &Follower::asleep, WithoutGil())
       .def("name", &Follower::name)

@@ -81,6 +81,8 @@ class Follower(TensorMapping[_core.Follower]):
     def close(self) -> None:
         """Lets go of the memory. Tensors that were taken keep it alive by themselves."""
         self._counted, self._after_refresh = {}, []
+        if (native := self._native) is not None:
+            native.end_waits()
         super().close()
 
     def _for_module(self) -> dict[str, Any]:

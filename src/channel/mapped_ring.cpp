@@ -7,7 +7,10 @@ namespace tensorshm::channel {
 MappedRing::MappedRing(Parts parts, const os::Fd& ring)
     : parts_(std::move(parts)),
       memory_(ring, protocol::Ring::size_bytes(parts_.info.depth)),
-      ring_(memory_.bytes(), parts_.info.depth) {}
+      ring_(memory_.bytes(), parts_.info.depth) {
+  if (data().has_host_memory() && member().member_id() != info().sender)
+    lease_for_children_ = os::MappedFile(ring);
+}
 
 std::shared_ptr<MappedRing> MappedRing::make(Parts parts, const os::Fd& ring) {
   auto mapped =

@@ -60,6 +60,7 @@ class MappedRing {
   void attach_another(Backend& gpu);
   Range flag_pages() const;
 
+  os::MappedFile lease_for_children_;  // A forked child gets a receiver's host memory.
   Parts parts_;
   os::SharedMemory memory_;
   protocol::Ring ring_;

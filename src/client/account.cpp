@@ -12,7 +12,6 @@ os::MappedFile reserve_memory(detail::Client& client, const Id& id, std::vector<
   const os::Deadline deadline(timeout);
   const os::Fd witness = os::make_sealed_memfd("tensorshm-reservation", "reserved");
   os::MappedFile lease(os::take_lease(witness, 0));
-  lease.keep_from_children();
   const protocol::Reserve request{id, std::move(regions)};
   const std::array fds{witness.get()};
   try {

@@ -8,9 +8,9 @@
 
 namespace tensorshm {
 
-/// Has the daemon count the regions until the result is destroyed, this process ends, or a version
-/// with this id is published. Throws OutOfMemory if they would pass a limit. A daemon of the first
-/// release only checks that.
+/// Has the daemon count the regions while this process or a forked child has the result, or until a
+/// version with this id is published. Throws OutOfMemory if they would pass a limit. A daemon of
+/// the first release only checks that.
 os::MappedFile reserve_memory(detail::Client& client, const Id& id, std::vector<Region> regions,
                               Seconds timeout = forever);
 

@@ -43,7 +43,7 @@ Connection::Answer Connection::round_trip(const std::string& request, std::span<
   if (!os::send_packet(socket_, request, fds)) return {Answer::Status::lost};
   for (;;) {
     if (!os::poll_readable(socket_.get(), deadline)) {
-      if (*closed_) fail<Closed>("the store was closed during the call");
+      if (*closed_) fail<Closed>("the store, channel end or group was closed during the call");
       if (is_superseded()) return {Answer::Status::lost};
       if (deadline.passed()) return {Answer::Status::timed_out};
       continue;

@@ -64,6 +64,11 @@ int serve_in_foreground(ServeOptions options, const std::function<void()>& on_re
   const std::optional<Report> last = await_daemon(os::Fd(ends[0]), signals);
   if (last == Report::serving)
     fail<PeerLost>("both of the daemon's processes were killed, and its names are lost");
+  if (last == Report::displaced) {
+    fail<Conflict>(
+        "the daemon's files were deleted, and another daemon took its directory, without its names "
+        "and limits; end that one with `tensorshm stop`, and serve again");
+  }
   return last == Report::stopped ? 0 : 1;
 }
 

@@ -11,13 +11,13 @@
 namespace tensorshm::daemon {
 
 /// What a server tells that process.
-enum class Report : char { serving = 'r', stopped = 's' };
+enum class Report : char { serving = 'r', stopped = 's', displaced = 'd' };
 
 /// Blocks SIGTERM and SIGINT, and gives a descriptor that they make readable.
 os::Fd catch_stop_signals();
 
 /// Forks the daemon, and returns the exit status, in both processes. Throws PeerLost if the daemon
-/// was killed.
+/// was killed, and Conflict if it lost its directory to another.
 int serve_in_foreground(ServeOptions options, const std::function<void()>& on_ready);
 
 }  // namespace tensorshm::daemon

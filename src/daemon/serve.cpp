@@ -92,7 +92,7 @@ class Server {
     }
     if (service_.stop_requested()) endpoint_.mark_limits(false);
     standby_.dismiss();
-    report(Report::stopped);
+    report(endpoint_.is_displaced() ? Report::displaced : Report::stopped);
     os::log([] { return "stopped"; });
   }
 

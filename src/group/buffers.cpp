@@ -33,7 +33,7 @@ std::shared_ptr<Buffers> Buffers::make(Backend& backend, Membership& membership,
   bytes = round_up(std::max<std::uint64_t>(bytes, 1), placement.granularity_bytes);
   Region& region = buffers->own_.region;
   region = {os::random_id(), placement.kind, placement.device_uuid, bytes, bytes};
-  buffers->reservation_ = membership.reserve({region});
+  buffers->reserve(membership, {region});
   buffers->mappings_.resize(membership.size());
   auto& own = buffers->mappings_[membership.rank()] =
       Mapping::create(backend, region, buffers->segments_);
@@ -66,7 +66,12 @@ void Buffers::collect(Membership& membership) {
     mappings_[rank]->fill(segments, Access::write);
     regions.push_back(region);
   }
+  reserve(membership, std::move(regions));
+}
+
+void Buffers::reserve(Membership& membership, std::vector<Region> regions) {
   reservation_ = membership.reserve(std::move(regions));
+  if (backend_.device().is_gpu()) reservation_.keep_from_children();
 }
 
 void Buffers::check_reach(const Region& region, int rank) const {

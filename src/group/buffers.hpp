@@ -36,6 +36,7 @@ class Buffers {
 
  private:
   explicit Buffers(Backend& backend) : backend_(backend) {}
+  void reserve(Membership& membership, std::vector<Region> regions);
   void check_reach(const Region& region, int rank) const;
 
   Backend& backend_;

@@ -30,19 +30,20 @@ Membership::Membership(const Store& store, std::string_view name, const GroupOpt
   id_ = id;
   liveness_pipe_->watched = {};
   memory_ = std::make_shared<os::SharedMemory>(fds[0], sizeof(protocol::GroupControl));
-  wait_for_everybody();
+  wait_for_everybody(*detail::Client::of(store));
   lease_ = os::take_lease(fds[0], rank_);
   control().leased.set_bits(protocol::only(rank_));
   watchdog_.emplace(control(), lease_, rank_, size_, options.timeout);
 }
 
-void Membership::wait_for_everybody() const {
+void Membership::wait_for_everybody(const detail::Client& store) const {
   protocol::Ranks missing = 0;
   // The daemon also lets go of a group that has failed or has met, but only after it shows that.
   bool is_unwatched = false;
   const auto look = [&] {
     throw_failure(control(), name_);
     missing = protocol::all_ranks(size_) & ~control().joined.load();
+    if (missing != 0) store.check_open();
     return missing == 0 || is_unwatched ? os::Progress::done : os::Progress::idle;
   };
   os::wait_at(control().bell, deadline_, look, [&] {

@@ -49,7 +49,7 @@ class Membership {
   bool has_left() const { return !liveness_pipe_; }
 
  private:
-  void wait_for_everybody() const;
+  void wait_for_everybody(const detail::Client& store) const;
   template <class Call>
   auto with_daemon(const Call& call);
 

@@ -2,7 +2,7 @@
 
 #include <poll.h>
 
-#include <atomic>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "os/system_error.hpp"
@@ -11,6 +11,7 @@ namespace tensorshm::os {
 namespace {
 
 std::atomic<void (*)()> interrupt_check{nullptr};
+thread_local const EndWaitsIf* end_condition = nullptr;
 
 }  // namespace
 
@@ -30,14 +31,29 @@ void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 
 void check_interrupt() {
   thread_local Clock::time_point next;
-  const auto check = interrupt_check.load();
-  if (check == nullptr || Clock::now() < next) return;
+  if (interrupt_check.load() == nullptr || Clock::now() < next) return;
   next = Clock::now() + interrupt_interval;
-  check();
+  check_interrupt_now();
 }
 
 void check_interrupt_now() {
-  if (const auto check = interrupt_check.load()) check();
+  const EndWaitsIf* const condition = end_condition;
+  if (const auto check = interrupt_check.load()) {
+    // A signal's handler may have waits of its own.
+    static const std::atomic<bool> never{false};
+    const EndWaitsIf in_handler(never, "");
+    check();
+  }
+  if (condition != nullptr) condition->check();
+}
+
+EndWaitsIf::EndWaitsIf(const std::atomic<bool>& closed, const char* message)
+    : closed_(closed), message_(message), outer_(std::exchange(end_condition, this)) {}
+
+EndWaitsIf::~EndWaitsIf() { end_condition = outer_; }
+
+void EndWaitsIf::check() const {
+  if (closed_) throw Closed(message_);
 }
 
 bool poll_readable(int fd, const Deadline& deadline) {

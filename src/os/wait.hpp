@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <thread>
 
@@ -38,6 +39,22 @@ TENSORSHM_API void set_interrupt_check(void (*check)());
 /// Runs that check, at most once in each interval on a thread.
 void check_interrupt();
 void check_interrupt_now();
+
+/// While it lives, those checks on this thread also throw Closed once `closed` is set.
+class EndWaitsIf {
+ public:
+  EndWaitsIf(const std::atomic<bool>& closed, const char* message);
+  EndWaitsIf(const EndWaitsIf&) = delete;
+  EndWaitsIf& operator=(const EndWaitsIf&) = delete;
+  ~EndWaitsIf();
+
+  void check() const;
+
+ private:
+  const std::atomic<bool>& closed_;
+  const char* message_;
+  const EndWaitsIf* outer_;
+};
 
 /// How long a wait polls before it first sleeps. The shortest sleep takes about 80 microseconds.
 inline constexpr std::chrono::microseconds spin_time{300};

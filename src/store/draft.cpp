@@ -25,8 +25,10 @@ Unpublished::Unpublished(const Store& store, std::string_view name, Manifest lay
   // A small put would take twice as long, and is counted in a moment anyway.
   constexpr std::uint64_t not_worth_reserving_bytes = 2 << 20;
   detail::Client& client = *detail::Client::of(store);
-  if (bytes > (lifetime == Lifetime::one_call ? not_worth_reserving_bytes : 0))
+  if (bytes > (lifetime == Lifetime::one_call ? not_worth_reserving_bytes : 0)) {
     version_->reservation = reserve_memory(client, summary.id, summary.regions);
+    version_->reservation.keep_from_children();
+  }
   version_->usage.quiet = true;  // If an allocation fails, the others go before the error.
   for (Region& region : summary.regions) {
     std::vector<os::Fd>& segments = segments_.emplace_back();

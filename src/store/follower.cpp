@@ -1,4 +1,4 @@
-#include "tensorshm/follower.hpp"
+#include "store/follower.hpp"
 
 #include <mutex>
 
@@ -105,10 +105,7 @@ class detail::FollowerState final : public StreamUser, public Contents {
   bool refresh(Seconds timeout) {
     const auto [origin, awake] = snapshot();
     check_own_process();
-    const std::shared_ptr<Client> client = origin.open_client();
-    std::optional<Fetched> next =
-        awake ? fetch_other(*client, origin.name, origin.current.id, timeout)
-              : fetch_or_wait(*client, origin.name, timeout);
+    std::optional<Fetched> next = fetch_next(origin, awake, timeout);
     if (!next) return false;
     return in_context([&] { return "cannot refresh " + quote(origin.name); },
                       [&] {
@@ -134,6 +131,9 @@ class detail::FollowerState final : public StreamUser, public Contents {
     lock.unlock();
     wait_if_old(origin);
   }
+
+  void end_waits() { waits_ended_ = true; }
+  static FollowerState& of(const Follower& follower) { return follower.state(); }
 
   /// The version that was mapped last, and whether it still is.
   std::pair<Origin, bool> snapshot() const {
@@ -166,6 +166,13 @@ class detail::FollowerState final : public StreamUser, public Contents {
     if (!windows_.usage.stamp.inherited()) return;
     fail<Closed>("this follower of {} is the parent process's; make another in the forked child",
                  quote(name()));
+  }
+
+  std::optional<Fetched> fetch_next(const Origin& origin, bool awake, Seconds timeout) const {
+    const os::EndWaitsIf condition(waits_ended_, "the follower was closed during the call");
+    const std::shared_ptr<Client> client = origin.open_client();
+    return awake ? fetch_other(*client, origin.name, origin.current.id, timeout)
+                 : fetch_or_wait(*client, origin.name, timeout);
   }
 
   void check_fit(const protocol::Current& next, const Manifest& table) const {
@@ -226,6 +233,7 @@ class detail::FollowerState final : public StreamUser, public Contents {
 
   Windows& windows_;
   Access access_ = Access::read;
+  std::atomic<bool> waits_ended_{false};
   mutable std::mutex mutex_;
   Origin origin_;
   const Manifest table_;  // The first version's, since tensors point into it.
@@ -238,6 +246,8 @@ std::optional<Reference> find_in_followers(std::span<const std::byte> bytes) {
   }
   return std::nullopt;
 }
+
+void end_waits(const Follower& follower) { detail::FollowerState::of(follower).end_waits(); }
 
 Follower::Follower(const Store& store, std::string_view name, const FollowOptions& options)
     : TensorMap(detail::FollowerState::open(store, name, options)) {}

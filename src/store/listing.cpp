@@ -87,8 +87,7 @@ std::string describe_holders(const std::vector<Holder>& holders) {
 }
 
 void wait_for_holders(const Store& store, std::string_view name, std::uint64_t version,
-                      Seconds timeout) {
-  const os::Deadline deadline(timeout);
+                      const os::Deadline& deadline, Seconds timeout) {
   std::vector<Holder> holders;
   const auto collect = [&](const protocol::Listed& listed, const os::Fd& /*manifest*/) {
     if (listed.name != name || listed.version > version) return false;

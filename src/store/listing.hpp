@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/manifest.hpp"
+#include "os/wait.hpp"
 #include "tensorshm/store.hpp"
 
 namespace tensorshm {
@@ -20,9 +21,10 @@ std::vector<ListedVersion> list_versions(const Store& store, std::string_view pr
 /// "1234 (python serve.py), 1235 (...)".
 std::string describe_holders(const std::vector<Holder>& holders);
 
-/// Waits until nobody holds `version` of `name` or an earlier one. Throws Timeout, naming them.
+/// Waits until nobody holds `version` of `name` or an earlier one. Throws Timeout, naming them and
+/// the `timeout` that `deadline` was made from.
 void wait_for_holders(const Store& store, std::string_view name, std::uint64_t version,
-                      Seconds timeout);
+                      const os::Deadline& deadline, Seconds timeout);
 
 /// The same for all clients of one daemon, in whichever container they are.
 TENSORSHM_API Id daemon_id(const Store& store);

@@ -124,11 +124,20 @@ bool Store::contains(std::string_view name) const {
 
 void Store::remove(std::string_view name, const RemoveOptions& options) const {
   check_name(name);
-  os::Deadline::check(options.wait);
+  const os::Deadline deadline(options.wait);
   const protocol::Remove request{Identity::current().next_request(), std::string(name),
                                  options.if_version};
-  const std::uint64_t removed = client_->call(request).body.version;
-  if (options.wait > Seconds::zero()) wait_for_holders(*this, name, removed, options.wait);
+  if (options.wait == Seconds::zero()) return static_cast<void>(client_->call(request));
+  std::optional<Response<protocol::Remove>> removed;
+  while (!removed) {
+    try {
+      removed = client_->call(request, {}, deadline.left());
+    } catch (const Timeout&) {
+      // A daemon that answers this is freeing the memory, and applies the request only once.
+      client_->call(protocol::Stat{request.name}, {}, Seconds::zero());
+    }
+  }
+  wait_for_holders(*this, name, removed->body.version, deadline, options.wait);
 }
 
 const std::filesystem::path& Store::directory() const noexcept { return client_->directory(); }

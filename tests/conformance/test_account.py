@@ -58,7 +58,7 @@ def test_kept_messages_cannot_take_a_channel_past_the_limit(directory, rig):
     with serving(directory, f"--limit={rig.device.partition(':')[0]}=80MiB"):
         store, kept = tensorshm.connect(directory), []
         tx, rx = store.sender("c", device=rig.device, capacity=24 * MIB), store.receiver("c")
-        with pytest.raises(tensorshm.OutOfMemory, match="limit"):
+        with pytest.raises(tensorshm.OutOfMemory, match=r"capacity of 24.0 MiB.*limit"):
             for _ in range(4):
                 for _ in range(3):
                     tx.send(bytes(8 * MIB), timeout=30)
@@ -88,6 +88,31 @@ def test_a_groups_buffers_count_once_and_for_as_long_as_any_rank_has_them(store,
     assert eventually(lambda: "g" not in store)
     assert accounted_bytes(store.directory) == stages + 16 * MIB
     ranks[1].kill()
+    assert counts(store.directory, 0)
+
+
+@pytest.mark.parametrize("kind", ["channel", "group"])
+def test_host_memory_that_a_forked_child_inherits_counts_until_it_ends(store, spawn, kind):
+    def parent(store, rig, kind):
+        if kind == "channel":
+            with store.sender("c", device="cpu", capacity=8 << 20, depth=1) as tx:
+                tx.send(b"abc")
+            with store.receiver("c") as rx:
+                kept = rx.recv()
+        else:
+            with store.group("g", rank=0, size=1, device="cpu") as group:
+                kept = group.symmetric(8 << 20, "uint8")
+        if (child := os.fork()) == 0:
+            signal.pause()
+        yield child, len(kept)
+
+    peer = spawn(parent, kind)
+    child, _ = peer.step()
+    try:
+        peer.kill()
+        assert not eventually(lambda: accounted_bytes(store.directory) < 8 * MIB, 0.3)
+    finally:
+        os.kill(child, signal.SIGKILL)
     assert counts(store.directory, 0)
 
 

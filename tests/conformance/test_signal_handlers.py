@@ -36,8 +36,13 @@ WAITS = {
     "store": ("handle = store", "store.get('absent', timeout=None)", "Closed"),
     "follower": (
         "store.put('a', b'x', device='cpu'); handle = store.follow('a')",
-        "handle.refresh(1)",
-        "nothing",
+        "handle.refresh(None)",
+        "Closed",
+    ),
+    "store of a group": (
+        "handle = store",
+        "store.group('g', rank=0, size=2, device=rig.device, timeout=None)",
+        "Closed",
     ),
 }
 

@@ -21,6 +21,7 @@ CALLS = {
     "follow": lambda store, timeout: store.follow("a", timeout=timeout),
     "claim": lambda store, timeout: store.claim("b", timeout=timeout).__enter__(),
     "get_or_create": lambda store, timeout: store.get_or_create("b", bytes, timeout=timeout),
+    "remove": lambda store, timeout: store.remove("c", wait=timeout + 0.01),
 }
 
 
@@ -84,6 +85,23 @@ def test_a_deleted_directory_is_made_again_for_those_who_need_the_daemon(directo
         shutil.rmtree(directory)
         assert eventually((directory / "daemon.sock").exists)
         assert put_from_threads(tensorshm.connect(directory)) == list(range(2, 202))
+
+
+@pytest.mark.parametrize("file", ["daemon.sock", "daemon.lock", "daemon.limited"])
+def test_each_deleted_file_is_made_again_unasked(directory, file):
+    with serving(directory, "--limit=cpu=1MiB"):
+        tensorshm.connect(directory).put("a", b"")
+        (directory / file).unlink()
+        assert eventually((directory / file).exists)
+        assert tensorshm.connect(directory).put("a", b"") == 2
+
+
+def test_a_daemon_that_loses_its_directory_to_another_says_so(directory):
+    with serving(directory, "--limit=cpu=1MiB", stderr=subprocess.PIPE) as serve:
+        with paused(daemon_pid(directory)):
+            shutil.rmtree(directory)
+            _other = tensorshm.connect(directory)
+        assert serve.wait(30) == 1 and b"another daemon took" in serve.stderr.read()
 
 
 def test_a_directory_that_was_made_again_for_nobody_goes_with_the_last_client(directory):

@@ -45,6 +45,7 @@ int run_status(const Arguments& arguments) {
   protocol::Status::Reply status;
   protocol::Usage::Reply usage;
   try {
+    client.warm_up();
     status = client.call(protocol::Status{}).body;
     usage = ask_usage(client).value_or(usage);
   } catch (const NotFound&) {

@@ -49,7 +49,7 @@ Endpoint::Endpoint(os::EventLoop& events, ReplicatedState& state, Options option
     listener_.emplace(events_, fds.at(3), [this] { accept(); });
   });
   if (!listener_) claim();
-  watch_lock_file();
+  watch_files();
   repair();
 }
 
@@ -84,12 +84,13 @@ void Endpoint::claim() {
   listen();
 }
 
-void Endpoint::watch_lock_file() {
-  // A user has few inotify instances. Without one, a deleted directory merely goes unnoticed.
+void Endpoint::watch_files() {
+  // A user has few inotify instances. Without one, a deleted file merely goes unnoticed.
   os::Fd inotify(::inotify_init1(IN_CLOEXEC | IN_NONBLOCK));
   if (inotify &&
       ::inotify_add_watch(inotify.get(), lock_->path().c_str(), IN_ATTRIB | IN_OPEN) >= 0) {
-    lock_file_watch_.emplace(events_, std::move(inotify), [this] { on_lock_file_event(); });
+    ::inotify_add_watch(inotify.get(), directory_->path().c_str(), IN_DELETE | IN_MOVED_FROM);
+    files_watch_.emplace(events_, std::move(inotify), [this] { on_file_events(); });
   }
 }
 
@@ -116,6 +117,7 @@ bool Endpoint::try_to_lock() {
                                    "open the daemon's lock file"));
   if (::flock(lock_->get(), LOCK_EX | LOCK_NB) == 0) return true;
   if (errno != EWOULDBLOCK) os::throw_errno("lock the directory");
+  is_displaced_ = true;
   return false;
 }
 
@@ -172,14 +174,18 @@ std::optional<Error> Endpoint::refusal_for(const os::Fd& socket) const {
                            peer.uid, ::geteuid()));
 }
 
-// Deleting the directory unlinks the lock file. A client that finds no socket starts a daemon,
-// which opens the lock file: so this also hears that something deleted the socket alone.
-void Endpoint::on_lock_file_event() {
-  std::array<char, 4096> ignored{};
-  while (::read(lock_file_watch_->fd().get(), ignored.data(), ignored.size()) > 0) {
+// A client that finds no socket starts a daemon, which opens the lock file, and so need not wait.
+void Endpoint::on_file_events() {
+  alignas(inotify_event) std::array<char, 4096> events{};
+  const ssize_t size = ::read(files_watch_->fd().get(), events.data(), events.size());
+  std::uint32_t kinds = 0;
+  for (ssize_t at = 0; at < size;) {
+    const auto& event = *reinterpret_cast<const inotify_event*>(&events[at]);
+    kinds |= event.mask;
+    at += static_cast<ssize_t>(sizeof event + event.len);
   }
-  if (!is_unlinked(*lock_)) return repair();
-  // Making the file again at once would get in the way of `rm -r`.
+  if ((kinds & IN_OPEN) != 0 && !is_unlinked(*lock_)) return repair();
+  // Making a file again at once would get in the way of `rm -r`.
   repair_timer_.start(std::chrono::milliseconds(300));
 }
 
@@ -206,7 +212,7 @@ void Endpoint::repair() {
       orphaned_ = is_unlinked(*directory_) ? !make_directory_again() : !try_to_lock();
       if (orphaned_) return;
       save();
-      watch_lock_file();
+      watch_files();
     }
     // Another one is from a server that died before the standby had it.
     if (inode_of_socket(*directory_) != socket_inode_) listen();

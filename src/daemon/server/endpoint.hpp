@@ -45,6 +45,8 @@ class Endpoint {
   /// Its directory is gone, or is another daemon's, or has been made again only for the clients
   /// that were connected. So the daemon is to end with the last of them.
   bool is_abandoned() const { return orphaned_ || is_provisional_; }
+  /// Its files were deleted, and another daemon has taken their place.
+  bool is_displaced() const { return is_displaced_; }
   /// Whether clients are kept from starting a daemon after this one.
   void mark_limits(bool has_limits) const;
 
@@ -56,8 +58,8 @@ class Endpoint {
   void listen();
   void accept();
   std::optional<Error> refusal_for(const os::Fd& socket) const;
-  void watch_lock_file();
-  void on_lock_file_event();
+  void watch_files();
+  void on_file_events();
   void repair();
 
   os::EventLoop& events_;
@@ -70,10 +72,11 @@ class Endpoint {
   os::SharedFd in_use_mark_;
   os::Fd spare_;  // Given up to accept a client when descriptors run out, and tell it so.
   std::optional<os::EventLoop::Watch> listener_;
-  std::optional<os::EventLoop::Watch> lock_file_watch_;
+  std::optional<os::EventLoop::Watch> files_watch_;
   os::Timer repair_timer_;
   std::uint64_t socket_inode_ = 0;
   bool orphaned_ = false;
+  bool is_displaced_ = false;
   bool is_provisional_ = false;
 };
 
