@@ -195,17 +195,14 @@ def test_an_open_sets_access_once_and_outlasts_a_refusal(store, rig, spawn, stan
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["draft", "pool", "imported"])
+@pytest.mark.parametrize("kind", ["draft", "pool"])
 def test_memory_is_rdma_capable_where_the_device_is(store, rig, kind):
     if rig.driver.is_amd or not rig.driver.offers_rdma(0):
         pytest.skip("the driver reports no GPUDirect RDMA")
     if kind == "draft":
         tensor = store.create("a", {"data": (SIZE, "uint8")}, device=rig.device).tensor
-    elif kind == "pool":
-        tensor = tensorshm.Pool(rig.device).empty(SIZE, "uint8")
     else:
-        store.put("a", SEVENS, device=rig.device)
-        tensor = store.get("a").tensor
+        tensor = tensorshm.Pool(rig.device).empty(SIZE, "uint8")
     assert rig.driver.is_rdma_capable(tensor.data_ptr)
 
 
@@ -213,8 +210,7 @@ def test_memory_is_rdma_capable_where_the_device_is(store, rig, kind):
 @pytest.mark.parametrize("lacking", ["rdma", "capable-memory"])
 def test_a_device_that_lacks_or_refuses_rdma_gets_plain_segments(spawn, standin, lacking):
     def writer(store, rig):
-        store.put("a", b"abc", device=rig.device)
-        tensor = store.get("a").tensor
+        tensor = store.create("a", {"data": (3, "uint8")}, device=rig.device).tensor
         yield "virtual_memory" in rig.features, rig.driver.is_rdma_capable(tensor.data_ptr)
 
     assert spawn(writer, env={"STANDIN_LACKS": lacking}).step() == (True, False)

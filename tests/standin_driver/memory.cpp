@@ -42,8 +42,8 @@ std::size_t used_bytes(int physical) {
 
 Handle allocate(std::size_t bytes, int physical, bool for_rdma) {
   if (bytes > device_bytes - used_bytes(physical)) return {};
-  // The name tells an importer what it is.
-  const std::string name = "standin-gpu" + std::to_string(physical) + (for_rdma ? "-rdma" : "");
+  // The name tells an importer where it is.
+  const std::string name = "standin-gpu" + std::to_string(physical);
   const int fd = ::memfd_create(name.c_str(), MFD_CLOEXEC);
   if (fd < 0 || ::ftruncate(fd, static_cast<off_t>(bytes)) != 0) return {};
   Handle handle{std::make_shared<Allocation>(fd, bytes, physical, for_rdma), fd};
@@ -175,7 +175,7 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* out, void*
     const int physical = path[prefix.size()] - '0';
     if (ordinal_of(physical) < 0) return CUDA_ERROR_INVALID_DEVICE;
     const auto bytes = static_cast<std::size_t>(::lseek(fd, 0, SEEK_END));
-    const bool for_rdma = path.find("-rdma") != std::string::npos;
+    constexpr bool for_rdma = false;  // The real driver does not report it of an import.
     if (lacks("import") || (lacks("sharing") && !has_exported)) {
       Handle other = allocate(bytes, physical, for_rdma);
       std::memset(other.allocation->shadow, 0, std::min<std::size_t>(bytes, 64 << 10));
