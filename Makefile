@@ -166,7 +166,7 @@ test-amd: build-tests $(TEST_TOOLS)
 	timeout 360 $(PYTEST) -m alone tests/conformance --backend hip || status=1; exit $$status
 
 bench: build-tests $(DEV_TOOLS)
-	timeout 900 $(PYTHON) benchmarks/run.py $(ONLY)
+	timeout 1500 $(PYTHON) benchmarks/run.py $(ONLY)
 
 # BACKEND=cuda takes the NVIDIA GPU, and BACKEND=standin the stand-in driver.
 SOAK_SECONDS ?= 300
