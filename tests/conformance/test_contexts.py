@@ -157,8 +157,8 @@ def test_the_driver_faults_a_collective_that_writes_to_read_only_memory(rig, spa
         interface["data"] = tensor.data_ptr, False
         disguised = types.SimpleNamespace(__cuda_array_interface__=interface)
         group = store.group("g", rank=0, size=1, device=rig.device)
-        group.all_reduce(disguised)
         with rig.on() as driver:
+            groups.error_of(group.all_reduce, disguised)  # The fault may come during the call.
             yield groups.error_of(driver.wait)[1]
 
     if not rig.driver.is_standin:

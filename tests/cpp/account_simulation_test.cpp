@@ -123,9 +123,10 @@ class AccountSimulation {
     server_->state.set_mirror([this](const auto& changes, const auto&, auto) {
       daemon::ReplicatedState::apply(changes, kept_);
     });
-    server_->state.for_each<daemon::ChannelRecord>([&](auto name, auto saved, const auto& fds) {
-      channel_.emplace(server_->context, name, saved, fds[0], [] {});
-    });
+    server_->state.for_each<daemon::ChannelRecord>(
+        [&](const auto& name, auto saved, const auto& fds) {
+          channel_.emplace(server_->context, name, saved, fds[0], [] {});
+        });
   }
 
   void create_draft() {
