@@ -2,12 +2,12 @@
 
 #include <optional>
 
+#include "client/client.hpp"
 #include "os/wait.hpp"
 
 namespace tensorshm::channel {
 
-/// What the daemon gets for an answer, however short the caller's time-out is.
-inline constexpr std::chrono::seconds daemon_grace{1};
+inline constexpr std::chrono::seconds daemon_grace = detail::Client::least_patience;
 
 /// One call's time-out. It starts when it is first needed, so a call that does not wait reads no
 /// clock.

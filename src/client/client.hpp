@@ -44,6 +44,9 @@ namespace detail {
 /// lead to one daemon: when a new one leads to another socket, the older ones are given up.
 class Client {
  public:
+  /// What the daemon gets for an answer, however short the caller's time-out is.
+  static constexpr std::chrono::seconds least_patience{1};
+
   explicit Client(const ConnectOptions& options);
 
   /// The client behind a Store, which this layer does not otherwise know.
@@ -92,7 +95,6 @@ class Client {
  private:
   /// Long enough for the daemon to free hundreds of gigabytes before it answers.
   static constexpr std::chrono::seconds patience{120};
-  static constexpr std::chrono::seconds least_patience{1};
 
   struct Pool {
     std::mutex mutex;

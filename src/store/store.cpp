@@ -134,7 +134,7 @@ void Store::remove(std::string_view name, const RemoveOptions& options) const {
       removed = client_->call(request, {}, deadline.left());
     } catch (const Timeout&) {
       // A daemon that answers this is freeing the memory, and applies the request only once.
-      client_->call(protocol::Stat{request.name}, {}, Seconds::zero());
+      current_of(*client_, name, Seconds::zero());
     }
   }
   wait_for_holders(*this, name, removed->body.version, deadline, options.wait);

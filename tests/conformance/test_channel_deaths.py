@@ -10,7 +10,7 @@ import tensorshm
 from support import channels, chaos
 from support.channels import post, value_of, values
 from support.peers import eventually
-from support.system import cli, daemon_pid, descriptors
+from support.system import cli, daemon_pid, descriptors, stopped_server
 
 
 def holder(store, rig, count, scribbles=False):
@@ -91,15 +91,11 @@ def test_a_loss_is_counted_although_the_sender_sees_the_death_before_the_daemon(
     with store.sender("c", device=rig.device, depth=1) as tx:
         post(tx, rig, 1)
         peer.step()
-        server = daemon_pid(store.directory)
-        os.kill(server, signal.SIGSTOP)
-        try:
+        with stopped_server(store.directory):
             peer.kill()
             time.sleep(0.5)  # From then on, a sender that has to wait looks for deaths itself.
             with pytest.raises(tensorshm.Timeout):
                 post(tx, rig, 2, timeout=0)
-        finally:
-            os.kill(server, signal.SIGCONT)
         post(tx, rig, 2)
         assert channels.listed(store)["lost"] == 1
 

@@ -14,7 +14,7 @@ import pytest
 
 import tensorshm
 from support.peers import eventually
-from support.system import cli, daemon_pid, daemon_pids, is_running, paused, serving
+from support.system import cli, daemon_pid, daemon_pids, is_running, paused, serving, stopped_server
 
 CALLS = {
     "get": lambda store, timeout: store.get("a", timeout=timeout),
@@ -29,7 +29,7 @@ def test_time_outs_hold_on_old_and_new_connections_while_the_daemon_is_stopped(s
     store.put("a", b"abc")
     live = store.follow("a")
     calls = [lambda _, timeout: live.refresh(timeout), *CALLS.values()]
-    with concurrent.futures.ThreadPoolExecutor(16) as pool, paused(daemon_pid(store.directory)):
+    with concurrent.futures.ThreadPoolExecutor(16) as pool, stopped_server(store.directory):
         started = [pool.submit(call, store, timeout) for call in calls for timeout in (0, 0.1)]
         errors = [it.exception(timeout=12) for it in started]
     assert all(isinstance(it, tensorshm.Timeout) and "does not answer" in str(it) for it in errors)
@@ -98,7 +98,7 @@ def test_each_deleted_file_is_made_again_unasked(directory, file):
 
 def test_a_daemon_that_loses_its_directory_to_another_says_so(directory):
     with serving(directory, "--limit=cpu=1MiB", stderr=subprocess.PIPE) as serve:
-        with paused(daemon_pid(directory)):
+        with stopped_server(directory):
             shutil.rmtree(directory)
             _other = tensorshm.connect(directory)
         assert serve.wait(30) == 1 and b"another daemon took" in serve.stderr.read()

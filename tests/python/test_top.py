@@ -9,7 +9,7 @@ import pytest
 
 import tensorshm
 from support.peers import eventually
-from support.system import cli, daemon_pid
+from support.system import cli, daemon_pid, stopped_server
 from support.terminal import Terminal, display_width
 
 MIB = 1 << 20
@@ -112,16 +112,11 @@ def test_ctrl_z_gives_the_terminal_back_until_it_goes_on(directory):
 
 
 def test_ctrl_c_works_while_the_daemon_does_not_answer(store):
-    server = daemon_pid(store.directory)
-    os.kill(server, signal.SIGSTOP)
-    try:
-        with Terminal("top", "--dir", store.directory) as terminal:
-            assert terminal.output(60).startswith("\x1b[?1049h")
-            terminal.type("\x03")
-            assert terminal.process.wait(60) == 0
-            assert eventually(lambda: terminal.output().endswith(RESTORED))
-    finally:
-        os.kill(server, signal.SIGCONT)
+    with stopped_server(store.directory), Terminal("top", "--dir", store.directory) as terminal:
+        assert terminal.output(60).startswith("\x1b[?1049h")
+        terminal.type("\x03")
+        assert terminal.process.wait(60) == 0
+        assert eventually(lambda: terminal.output().endswith(RESTORED))
 
 
 def test_it_picks_up_a_daemon_that_starts_later(directory):

@@ -72,14 +72,8 @@ def kill_daemon(directory):
     assert eventually(lambda: not any(map(is_running, pids)))
 
 
-@contextlib.contextmanager
 def stopped_server(directory):
-    server = daemon_pid(directory)
-    os.kill(server, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(server, signal.SIGCONT)
+    return paused(daemon_pid(directory))
 
 
 def is_running(pid):

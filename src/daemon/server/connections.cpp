@@ -30,12 +30,10 @@ void Connections::admit(os::Fd& socket, const std::optional<Error>& refusal) {
   const SessionId id = ++last_session_;
   sessions_.try_emplace(
       id, events_, std::move(socket), in_flight_, [this, id] { on_readable(id); }, refusal);
-  last_heard_[id] = ++packets_;
 }
 
 void Connections::on_readable(SessionId id) {
   Session& session = sessions_.at(id);
-  last_heard_[id] = ++packets_;
   if (std::optional<Session::Request> request = session.receive()) {
     try {
       // Every request that leaves descriptors in the daemon brings one.
@@ -51,7 +49,6 @@ void Connections::on_readable(SessionId id) {
 
 void Connections::close(SessionId id) {
   parked_.erase(id);
-  last_heard_.erase(id);
   sessions_.erase(id);
 }
 
@@ -60,9 +57,10 @@ void Connections::close_all() {
 }
 
 bool Connections::close_longest_idle() {
-  std::optional<std::pair<std::uint64_t, SessionId>> oldest;
-  for (const auto& [id, heard] : last_heard_) {
-    if ((!oldest || heard < oldest->first) && sessions_.at(id).is_idle()) oldest = {heard, id};
+  std::optional<std::pair<os::Clock::time_point, SessionId>> oldest;
+  for (const auto& [id, session] : sessions_) {
+    const os::Clock::time_point heard = session.last_heard();
+    if (session.is_idle() && (!oldest || heard < oldest->first)) oldest = {heard, id};
   }
   if (oldest) close(oldest->second);
   return oldest.has_value();

@@ -43,8 +43,6 @@ class Connections {
   DescriptorsInFlight in_flight_;
   std::map<SessionId, Session> sessions_;
   std::map<SessionId, Parked> parked_;
-  std::map<SessionId, std::uint64_t> last_heard_;
-  std::uint64_t packets_ = 0;
   SessionId last_session_ = 0;
 };
 

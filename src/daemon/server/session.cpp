@@ -46,6 +46,7 @@ Session::Session(os::EventLoop& events, os::Fd socket, DescriptorsInFlight& in_f
 
 std::optional<Session::Request> Session::receive() {
   using enum os::Packet::Status;
+  last_heard_ = os::Clock::now();
   os::Packet packet = os::receive_packet(watch_.fd());
   if (packet.status == none_yet) return std::nullopt;
   // Replies that nobody reads would pin descriptors, which count against all of a user's sockets.

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "os/event_loop.hpp"
+#include "os/wait.hpp"
 #include "protocol/frame.hpp"
 
 namespace tensorshm::daemon {
@@ -73,6 +74,7 @@ class Session {
   bool ended() const { return ended_; }
   /// It has no request in progress, so its client would simply connect again.
   bool is_idle() const { return !unanswered_; }
+  os::Clock::time_point last_heard() const { return last_heard_; }
   bool greeted() const { return peer_.has_value(); }
   const Peer& peer() const { return *peer_; }
   uid_t user() const;
@@ -90,6 +92,7 @@ class Session {
   std::optional<protocol::Type> unanswered_;
   std::vector<os::Fd> staged_;
   std::deque<os::SharedFd> outgoing_;
+  os::Clock::time_point last_heard_ = os::Clock::now();
   bool has_waited_ = false;
   bool is_pulling_ = false;
   bool ended_ = false;
