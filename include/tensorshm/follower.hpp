@@ -33,7 +33,8 @@ class TENSORSHM_API Follower : public TensorMap {
   Follower(const Store& store, std::string_view name, const FollowOptions& options = {});
 
   /// Maps the current version unless that is mapped already, after all work that is queued on its
-  /// GPUs. Waits up to `timeout` for there to be one, and says whether it mapped anything.
+  /// GPUs. Waits up to `timeout` for there to be one, and says whether it mapped anything. It
+  /// brings an evicted entry back, as Store::get does.
   ///
   /// Throws Conflict, naming the first difference, for a version with other keys, dtypes, shapes,
   /// strides, ties or devices; what was mapped then stays. While it sleeps, a missing name is

@@ -19,7 +19,7 @@ struct ConnectOptions {
 };
 
 // The namespace is in the names of the library's functions, so a program that was built with the
-// first release's shorter struct reaches functions that know its size.
+// first release's shorter structs reaches functions that know their sizes.
 inline namespace v2 {
 
 struct PutOptions {
@@ -35,13 +35,9 @@ struct PutOptions {
   std::optional<std::uint64_t> if_version{};
   /// For Store::put: views that overlap stay views of one block, and all keep their strides.
   bool keep_views = false;
-};
-
-}  // namespace v2
-
-struct GetOptions {
-  Seconds timeout{0};
-  Access access = Access::read;
+  /// While nobody holds it, it gives way when the store needs room: from a GPU to the host, from
+  /// where opening it brings it back, and from the host out of the store.
+  bool evictable = false;
 };
 
 struct GetOrCreateOptions {
@@ -49,11 +45,27 @@ struct GetOrCreateOptions {
   /// What the entry must carry. One that disagrees is a Conflict, or with `replace` is made anew.
   Metadata metadata{};
   bool replace = false;
-  /// How long to wait for another caller that is making it.
+  /// How long to wait for another caller that is making it. Unless that is for ever, it is
+  /// also how long to wait for room to bring it back.
   Seconds timeout = forever;
   Access access = Access::read;
   /// As in PutOptions, for the caller that makes it.
   bool transient = false;
+  bool evictable = false;
+};
+
+}  // namespace v2
+
+struct GetOptions {
+  /// How long to wait for the name, and for room to bring an evicted entry back.
+  Seconds timeout{0};
+  Access access = Access::read;
+};
+
+struct MoveOptions {
+  /// On the way from the host to a GPU, keeps the host's copy as a spare, so that moving back
+  /// copies nothing. A writable entry gets none.
+  bool keep = false;
 };
 
 struct RemoveOptions {

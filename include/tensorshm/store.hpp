@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,7 +23,8 @@ struct Holder {
   std::string command;
 };
 
-struct EntryInfo {
+// The tag is in the name of Store::list, as the namespace in options.hpp is in others'.
+struct [[gnu::abi_tag("v2")]] EntryInfo {
   std::string name;
   std::uint64_t version = 0;
   std::uint64_t nbytes = 0;
@@ -31,6 +33,21 @@ struct EntryInfo {
   std::vector<std::string> devices;
   Metadata metadata;
   std::vector<Holder> holders;
+  bool evictable = false;
+  /// When it was last published, opened, refreshed or moved.
+  std::chrono::system_clock::time_point last_used{};
+  /// The devices that have a spare of it.
+  std::vector<std::string> spares{};
+  /// While it is evicted, the GPU that opening it brings it back to.
+  std::optional<std::string> evicted_from{};
+};
+
+/// The store's memory on one device.
+struct MemoryUsage {
+  std::uint64_t used_bytes = 0;
+  /// The part that is spares and evictable entries which nobody holds.
+  std::uint64_t evictable_bytes = 0;
+  std::optional<std::uint64_t> limit_bytes{};
 };
 
 namespace detail {
@@ -60,7 +77,7 @@ class TENSORSHM_API Store {
                const PutOptions& options = {}) const;
 
   /// Maps the current version, whose bytes are ready on every stream. Throws NotFound, or Timeout
-  /// after a wait.
+  /// after a wait. It brings an evicted entry back first, or throws OutOfMemory.
   Entry get(std::string_view name, const GetOptions& options = {}) const;
 
   /// Of all callers that find `name` missing, one runs `make` while the others wait; if it throws
@@ -74,12 +91,23 @@ class TENSORSHM_API Store {
   /// Copies the current version to `device`, where it keeps its number and metadata. Holders keep
   /// the old copy. Throws OutOfMemory, naming who holds the device's entries, and then nothing has
   /// changed; and Conflict for a writable entry that is held.
-  void move(std::string_view name, Device device) const;
+  void move(std::string_view name, Device device, const MoveOptions& options = {}) const;
+
+  /// Evicts until `device` has `nbytes` free, both of its own memory and under the daemon's limit.
+  /// If it cannot reach that, it evicts nothing and returns false.
+  bool make_room(Device device, std::uint64_t nbytes) const;
 
   bool contains(std::string_view name) const;
 
   /// Sorted by name.
   std::vector<EntryInfo> list(std::string_view prefix = {}) const;
+
+  /// Throws NotFound. It is no use of the entry, and brings nothing back.
+  EntryInfo info(std::string_view name) const;
+
+  /// For the host, each GPU that this process sees, and any other that the store has used. The keys
+  /// are as in EntryInfo::devices.
+  std::map<std::string, MemoryUsage> usage() const;
 
   /// Holders keep their tensors. Throws NotFound, Conflict or Timeout.
   void remove(std::string_view name, const RemoveOptions& options = {}) const;

@@ -3,7 +3,7 @@
 #include "core/fail.hpp"
 #include "core/limits.hpp"
 #include "store/draft.hpp"
-#include "store/provenance.hpp"
+#include "store/entry.hpp"
 #include "tensorshm/checkpoint.hpp"
 #include "tensorshm/follower.hpp"
 
@@ -85,10 +85,10 @@ Follower follow(const Store& store, nb::handle name, double timeout) {
   return {store, checked, {.timeout = Seconds(timeout), .copy_on_write = true}};
 }
 
-void move(const Store& store, nb::handle name, std::string_view device) {
+void move(const Store& store, nb::handle name, std::string_view device, bool keep) {
   const std::string_view checked = to_name(name);
   const Unlocked unlocked;
-  store.move(checked, parse_device(device));
+  store.move(checked, parse_device(device), {keep});
 }
 
 Entry get_or_create(const Store& store, nb::handle name, const nb::callable& make,
@@ -107,21 +107,42 @@ Entry get_or_create(const Store& store, nb::handle name, const nb::callable& mak
   const Unlocked unlocked;
   return store.get_or_create(checked, call_make,
                              {wanted.device, wanted.metadata, replace, Seconds(timeout),
-                              to_access(false, may_write), wanted.transient});
+                              to_access(false, may_write), wanted.transient, wanted.evictable});
+}
+
+nb::tuple to_row(const EntryInfo& entry) {
+  nb::list holders;
+  for (const Holder& holder : entry.holders)
+    holders.append(nb::make_tuple(holder.pid, holder.command));
+  return nb::make_tuple(entry.name, entry.version, entry.nbytes, entry.tensor_count, entry.devices,
+                        from_metadata(entry.metadata), holders, entry.evictable,
+                        Seconds(entry.last_used.time_since_epoch()).count(), entry.spares,
+                        entry.evicted_from);
 }
 
 nb::list list(const Store& store, nb::handle prefix) {
   const std::string_view start = text(prefix, "a prefix");
-  const std::vector<EntryInfo> entries = without_gil([&] { return store.list(start); });
   nb::list rows;
-  for (const EntryInfo& entry : entries) {
-    nb::list holders;
-    for (const Holder& holder : entry.holders)
-      holders.append(nb::make_tuple(holder.pid, holder.command));
-    rows.append(nb::make_tuple(entry.name, entry.version, entry.nbytes, entry.tensor_count,
-                               entry.devices, from_metadata(entry.metadata), holders));
-  }
+  for (const EntryInfo& entry : without_gil([&] { return store.list(start); }))
+    rows.append(to_row(entry));
   return rows;
+}
+
+nb::tuple info(const Store& store, nb::handle name) {
+  const std::string_view checked = to_name(name);
+  return to_row(without_gil([&] { return store.info(checked); }));
+}
+
+nb::dict usage(const Store& store) {
+  nb::dict rows;
+  for (const auto& [device, it] : without_gil([&] { return store.usage(); }))
+    rows[device.c_str()] = nb::make_tuple(it.used_bytes, it.evictable_bytes, it.limit_bytes);
+  return rows;
+}
+
+bool make_room(const Store& store, std::string_view device, std::uint64_t nbytes) {
+  const Unlocked unlocked;
+  return store.make_room(parse_device(device), nbytes);
 }
 
 void bind_put_options(nb::module_& module) {
@@ -129,13 +150,14 @@ void bind_put_options(nb::module_& module) {
       .def(
           "__init__",
           [](PutOptions* self, std::optional<std::string_view> device, const nb::dict& metadata,
-             bool writable, bool transient, Version if_version, bool keep_views) {
+             bool writable, bool transient, Version if_version, bool keep_views, bool evictable) {
             new (self) PutOptions{to_device(device), to_metadata(metadata),
                                   writable,          transient,
-                                  if_version,        keep_views};
+                                  if_version,        keep_views,
+                                  evictable};
           },
           "device"_a.none(), "metadata"_a, "writable"_a, "transient"_a, "if_version"_a.none(),
-          "keep_views"_a)
+          "keep_views"_a, "evictable"_a)
       // As `load` completes them.
       .def("for_file", [](PutOptions options, const nb::dict& metadata) {
         options.metadata.merge(to_metadata(metadata));
@@ -191,7 +213,10 @@ void bind_store(nb::module_& module) {
       .def("get_or_create", get_or_create, name, "make"_a, "wanted"_a, "replace"_a, "timeout"_a,
            "may_write"_a)
       .def("follow", follow, name, "timeout"_a)
-      .def("move", move, name, "device"_a)
+      .def("move", move, name, "device"_a, "keep"_a)
+      .def("make_room", make_room, "device"_a, "nbytes"_a)
+      .def("info", info, name)
+      .def("usage", usage)
       .def("list", list, "prefix"_a.none())
       .def("contains",
            [](const Store& self, nb::handle name) {

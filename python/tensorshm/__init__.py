@@ -22,11 +22,12 @@ from ._errors import (
 )
 from ._follower import Follower
 from ._group import Group
+from ._listing import EntryInfo, Holder, Usage
 from ._message import Message, Reservation
 from ._pool import Pool, PoolStats, default_pool
 from ._receiver import Receiver
 from ._sender import Sender
-from ._store import EntryInfo, Holder, Store, connect
+from ._store import Store, connect
 
 __all__ = [
     "Closed",
@@ -55,6 +56,7 @@ __all__ = [
     "Tensor",
     "Timeout",
     "Unsupported",
+    "Usage",
     "__version__",
     "connect",
     "default_pool",

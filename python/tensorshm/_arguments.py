@@ -182,6 +182,7 @@ def put_options(
     transient: bool = False,
     if_version: int | None = None,
     keep_views: bool = False,
+    evictable: bool = False,
 ) -> _core.PutOptions:
     return _core.PutOptions(
         device_name(device),
@@ -190,4 +191,5 @@ def put_options(
         bool(transient),
         version_number(if_version),
         bool(keep_views),
+        bool(evictable),
     )

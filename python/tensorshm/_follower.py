@@ -45,6 +45,7 @@ class Follower(TensorMapping[_core.Follower]):
 
         It waits up to `timeout` for there to be one, and returns whether it mapped anything. A
         version with other specs or on another device raises Conflict, and what was mapped stays.
+        An evicted entry is brought back first, as in `Store.get`.
         """
         if not self._open().refresh(seconds(timeout)):
             return False

@@ -7,8 +7,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import _core
 from ._arguments import (
@@ -20,6 +19,7 @@ from ._arguments import (
     seconds,
     spec_fields,
     version_number,
+    whole_number,
 )
 from ._entry import Draft, Entry
 from ._errors import Conflict, FormatError, InvalidArgument
@@ -27,28 +27,12 @@ from ._follower import Follower
 from ._foreign_files import read_foreign
 from ._frameworks import FrameworkName, framework_named
 from ._group import Group
-from ._mapping import users_metadata
+from ._listing import EntryInfo, Usage, entry_info
 from ._receiver import Receiver
 from ._sender import Mode, Sender
 from ._sources import BARE_KEY, Borrowed, storage_of
 
 _claims: set[tuple[int, int, str, str]] = set()
-
-
-class Holder(NamedTuple):
-    pid: int
-    command: str
-
-
-@dataclass(frozen=True)
-class EntryInfo:
-    name: str
-    version: int
-    nbytes: int
-    tensor_count: int
-    devices: list[str]
-    metadata: dict[str, str]
-    holders: list[Holder]
 
 
 class Store:
@@ -75,12 +59,14 @@ class Store:
         if_version: int | None = None,
         stream: Any = None,
         keep_views: bool = False,
+        evictable: bool = False,
     ) -> int:
         """Publishes a mapping of keys to tensors, or one tensor, and returns the version.
 
         The copy comes after the work queued on `stream`, and is done when this returns.
         With `copy=False`, the tensors' own memory is published once that work is done.
         With `keep_views`, views of one storage stay views, with their offsets and strides.
+        An `evictable` entry gives way, while nobody holds it, when the store needs room.
         """
         options = put_options(
             device,
@@ -89,6 +75,7 @@ class Store:
             transient=transient,
             if_version=if_version,
             keep_views=keep_views,
+            evictable=evictable,
         )
         if not copy:
             borrowed = Borrowed(tensors, stream, in_place=True)
@@ -120,6 +107,7 @@ class Store:
         transient: bool = False,
         if_version: int | None = None,
         stream: Any = None,
+        evictable: bool = False,
     ) -> Draft:
         """Allocates zeroed tensors from `{"key": (shape, dtype)}`, to write in place.
 
@@ -127,7 +115,12 @@ class Store:
         """
         chosen = framework_named(framework)
         options = put_options(
-            device, metadata, writable=writable, transient=transient, if_version=if_version
+            device,
+            metadata,
+            writable=writable,
+            transient=transient,
+            if_version=if_version,
+            evictable=evictable,
         )
         return Draft(self._native.create(name, spec_fields(specs), options), chosen, stream)
 
@@ -140,9 +133,12 @@ class Store:
         metadata: Mapping[str, str] | None = None,
         transient: bool = False,
         if_version: int | None = None,
+        evictable: bool = False,
     ) -> int:
         """Publishes a safetensors, PyTorch or NumPy file, an index, a folder or a cached hub id."""
-        options = put_options(device, metadata, transient=transient, if_version=if_version)
+        options = put_options(
+            device, metadata, transient=transient, if_version=if_version, evictable=evictable
+        )
         return self._load(name, encode_path(path), options)
 
     def _load(self, name: str, path: bytes, options: _core.PutOptions) -> int:
@@ -172,7 +168,10 @@ class Store:
         timeout: float | None = 0,
         writable: bool = False,
     ) -> Entry:
-        """Maps the current version. Raises NotFound, or Timeout after waiting for it."""
+        """Maps the current version. Raises NotFound, or Timeout after waiting for it.
+
+        It brings an evicted entry back first, and `timeout` is also how long it waits for room.
+        """
         chosen = framework_named(framework)
         native = self._native.get(name, seconds(timeout), bool(writable), chosen.may_write)
         return Entry(native, chosen, self, bool(writable))
@@ -188,6 +187,7 @@ class Store:
         replace: bool = False,
         transient: bool = False,
         timeout: float | None = None,
+        evictable: bool = False,
     ) -> Entry:
         """Opens `name`. If it is missing, one caller runs `make` and the others wait for it.
 
@@ -208,7 +208,7 @@ class Store:
         native = self._native.get_or_create(
             name,
             publish,
-            put_options(device, metadata, transient=transient),
+            put_options(device, metadata, transient=transient, evictable=evictable),
             bool(replace),
             seconds(timeout),
             chosen.may_write,
@@ -239,11 +239,20 @@ class Store:
         chosen = framework_named(framework)
         return Follower(self._native.follow(name, seconds(timeout)), chosen)
 
-    def move(self, name: str, device: Any) -> None:
-        """Moves the current version, with its number and metadata. Holders keep the old copy."""
-        if (target := device_name(device)) is None:
-            raise InvalidArgument("move needs a device, such as 'cpu' or 'cuda'")
-        self._native.move(name, target)
+    def move(self, name: str, device: Any, *, keep: bool = False) -> None:
+        """Moves the current version, with its number and metadata. Holders keep the old copy.
+
+        With `keep`, the host's copy stays as a spare, so that moving back copies nothing.
+        """
+        self._native.move(name, _given_device(device, "move"), bool(keep))
+
+    def make_room(self, device: Any, nbytes: int) -> bool:
+        """Evicts until the device has `nbytes` free, also under its limit.
+
+        If it cannot reach that, it evicts nothing and returns False.
+        """
+        wanted = whole_number(nbytes, "nbytes must be a number of bytes", 2**64)
+        return self._native.make_room(_given_device(device, "make_room"), wanted)
 
     def sender(
         self,
@@ -283,10 +292,15 @@ class Store:
 
     def list(self, prefix: str = "") -> builtins.list[EntryInfo]:
         """The entries whose names start with `prefix`, sorted by name."""
-        return [
-            EntryInfo(*row[:-2], users_metadata(row[-2]), [Holder(*holder) for holder in row[-1]])
-            for row in self._native.list(prefix)
-        ]
+        return list(map(entry_info, self._native.list(prefix)))
+
+    def info(self, name: str) -> EntryInfo:
+        """What `list` tells of one entry. Raises NotFound."""
+        return entry_info(self._native.info(name))
+
+    def usage(self) -> dict[str, Usage]:
+        """The store's memory on the host and on each GPU."""
+        return {device: Usage(*row) for device, row in self._native.usage().items()}
 
     def remove(self, name: str, *, if_version: int | None = None, wait: float | None = 0) -> None:
         """Removes the name; holders keep their tensors. Waits `wait` seconds for them to let go."""
@@ -313,6 +327,12 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<tensorshm.Store {self.directory!r}>"
+
+
+def _given_device(device: Any, call: str) -> str:
+    if (name := device_name(device)) is None:
+        raise InvalidArgument(f"{call} needs a device, such as 'cpu' or 'cuda'")
+    return name
 
 
 def connect(directory: PathLike | None = None, *, autostart: bool = True) -> Store:

@@ -1,5 +1,6 @@
 // Embedded in the library: as PTX for CUDA, and as source for hipRTC to compile.
 
+#include "backend/batch.hpp"
 #include "backend/strided.hpp"
 
 namespace tensorshm {
@@ -33,6 +34,25 @@ extern "C" __global__ void copy_strided(char* to, const StridedSource from) {
     default:
       return copy_words<char>(to, from);
   }
+}
+
+template <class Word>
+__device__ void copy_share(const Copy copy) {
+  const long long step = static_cast<long long>(CopyBatch::blocks_for_each) * blockDim.x;
+  const long long first = blockIdx.x % CopyBatch::blocks_for_each * blockDim.x + threadIdx.x;
+  const long long words = copy.bytes / sizeof(Word);
+  for (long long word = first; word < words; word += step)
+    reinterpret_cast<Word*>(copy.to)[word] = reinterpret_cast<const Word*>(copy.from)[word];
+  for (long long byte = words * sizeof(Word) + first; byte < copy.bytes; byte += step)
+    copy.to[byte] = copy.from[byte];
+}
+
+extern "C" __global__ void copy_batch(const CopyBatch batch) {
+  const Copy copy = batch.copies[blockIdx.x / CopyBatch::blocks_for_each];
+  const auto address = reinterpret_cast<unsigned long long>(copy.from);
+  if (address % sizeof(Word16) == 0) return copy_share<Word16>(copy);
+  if (address % sizeof(int) == 0) return copy_share<int>(copy);
+  copy_share<char>(copy);
 }
 
 }  // namespace tensorshm

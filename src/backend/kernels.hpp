@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/batch.hpp"
 #include "backend/memory.hpp"
 #include "backend/signal.hpp"
 #include "backend/transfer.hpp"
@@ -18,6 +19,8 @@ class Kernels {
   virtual void zero(StreamRef stream, Range range) = 0;
   /// Each side is this device or the host.
   virtual void copy(StreamRef stream, void* to, const void* from, std::uint64_t bytes) = 0;
+  /// Within this device, with few calls of the driver. Each `to` is aligned to 16 bytes.
+  virtual void copy_batch(StreamRef stream, std::span<const Copy> copies) = 0;
   /// From this device to another of its kind.
   virtual void copy_to_peer(StreamRef stream, Device peer, void* to, const void* from,
                             std::uint64_t bytes) = 0;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -34,6 +35,8 @@ class Memory {
   virtual std::vector<Backend*> peers_in_use() { return {}; }
   /// Throws OutOfMemory if segments of this size in all cannot be had, where create() cannot tell.
   virtual void check_room(std::uint64_t bytes) = 0;
+  /// What this process could still allocate, if that can be found out.
+  virtual std::optional<std::uint64_t> free_bytes() = 0;
 
   virtual Range reserve(std::uint64_t bytes) = 0;
   virtual void unreserve(Range range) noexcept = 0;
@@ -52,8 +55,11 @@ class Memory {
   virtual void unmap(Range /*range*/) noexcept {}
   /// The same for a reservation that is kept.
   virtual void vacate(Range range) noexcept { unmap(range); }
-  /// Lets copies run between this device and `range` of the host at full speed, for good.
-  virtual void pin(Range /*range*/) {}
+  /// Lets copies run between this device and `range` of the host with no help from the processor.
+  /// No copy may span two ranges.
+  virtual void pin(Range /*range*/, Access /*access*/) {}
+  /// It waits for the whole device.
+  virtual void unpin(Range /*range*/) noexcept {}
 };
 
 }  // namespace tensorshm

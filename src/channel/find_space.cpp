@@ -117,8 +117,8 @@ bool SenderCore::replace_ring(Lock& lock, channel::TimeLimit& limit) {
   lock.unlock();
   std::shared_ptr<channel::SendRing> fresh;
   try {
-    channel::BlankRing blank(options_, device_, [&](const Region& region) {
-      return member_->reserve(region, deadline.left());
+    channel::BlankRing blank(options_, device_, [&](const Region& region, const auto& allocate) {
+      return member_->reserve(region, allocate, deadline.left());
     });
     fresh = std::make_shared<channel::SendRing>(member_, std::move(blank), first_sequence,
                                                 deadline.left());

@@ -4,10 +4,10 @@
 #include <array>
 #include <utility>
 
-#include "client/account.hpp"
 #include "core/text.hpp"
 #include "os/lease.hpp"
 #include "os/process.hpp"
+#include "tiers/room.hpp"
 
 namespace tensorshm::channel {
 
@@ -61,8 +61,9 @@ auto Member::with_daemon(const Call& call) {
       quote(name_));
 }
 
-os::MappedFile Member::reserve(const Region& region, Seconds timeout) {
-  return with_daemon([&] { return reserve_memory(client_, region.id, {region}, timeout); });
+os::MappedFile Member::reserve(const Region& region, const std::function<void()>& allocate,
+                               Seconds timeout) {
+  return with_daemon([&] { return reserve_and_allocate(client_, {region}, allocate, timeout); });
 }
 
 void Member::add_ring(const protocol::RingInfo& info, std::span<const int> fds, Seconds timeout) {

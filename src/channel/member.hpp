@@ -44,7 +44,8 @@ class Member {
   [[noreturn]] void throw_orphaned(std::string_view peer) const;
 
   /// These throw PeerLost if the daemon that knew the channel is gone.
-  os::MappedFile reserve(const Region& region, Seconds timeout);
+  os::MappedFile reserve(const Region& region, const std::function<void()>& allocate,
+                         Seconds timeout);
   void add_ring(const protocol::RingInfo& info, std::span<const int> fds, Seconds timeout);
   Response<protocol::NextRing> next_ring(std::uint64_t after);
 

@@ -37,15 +37,17 @@ BlankRing::BlankRing(const SenderOptions& options, Backend* device, const Reserv
                      .device_uuid = placement.device_uuid,
                      .bytes = device != nullptr ? round_up(bytes, placement.granularity_bytes) : 0,
                      .segment_bytes = round_up(entry_segment_bytes, placement.granularity_bytes)}};
-  if (info.region.bytes != 0) {
-    const auto context = [&] {
-      return "cannot make a sender with a capacity of " + format_bytes(options.capacity_bytes);
-    };
-    reservation = in_context(context, [&] { return reserve(info.region); });
-    reservation.keep_from_children();
-  }
   fds.push_back(os::make_memfd("tensorshm-ring", protocol::Ring::size_bytes(options.depth)));
-  data = Mapping::create(home, info.region, fds);
+  const auto allocate = [&] { data = Mapping::create(home, info.region, fds); };
+  if (info.region.bytes == 0) {
+    allocate();
+    return;
+  }
+  const auto context = [&] {
+    return "cannot make a sender with a capacity of " + format_bytes(options.capacity_bytes);
+  };
+  reservation = in_context(context, [&] { return reserve(info.region, allocate); });
+  reservation.keep_from_children();
 }
 
 SendRing::SendRing(const std::shared_ptr<Member>& member, BlankRing blank,

@@ -15,7 +15,8 @@ inline constexpr std::uint64_t padding_allowance_bytes = 4096;
 
 /// A ring that is allocated, and that nobody knows of yet.
 struct BlankRing {
-  using Reserve = std::function<os::MappedFile(const Region&)>;
+  /// As reserve_and_allocate().
+  using Reserve = std::function<os::MappedFile(const Region&, const std::function<void()>&)>;
 
   /// With no device, it has no region, and carries only messages with no tensors.
   BlankRing(const SenderOptions& options, Backend* device, const Reserve& reserve);

@@ -2,10 +2,10 @@
 
 #include "backend/devices.hpp"
 #include "channel/fill.hpp"
-#include "client/account.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
 #include "os/exit.hpp"
+#include "tiers/room.hpp"
 
 namespace tensorshm::detail {
 
@@ -28,9 +28,10 @@ SenderCore::SenderCore(const Store& store, std::string_view name, const SenderOp
   // Before joining: receivers would take a sender that then failed for one that has finished.
   std::optional<channel::BlankRing> blank;
   if (options.device) {
-    blank.emplace(options, &decide_device(options.device), [&](const Region& region) {
-      return reserve_memory(*Client::of(store), region.id, {region});
-    });
+    blank.emplace(options, &decide_device(options.device),
+                  [&](const Region& region, const auto& allocate) {
+                    return reserve_and_allocate(*Client::of(store), {region}, allocate);
+                  });
   }
   member_ = std::make_shared<channel::Member>(
       store, protocol::Join{.name = std::string(name),

@@ -34,6 +34,7 @@ struct CommandLine {
     return added;
   }
   void define_store_commands();
+  void define_tier_commands();
   void define_daemon_commands();
 
   CLI::App& app;
@@ -49,6 +50,7 @@ void CommandLine::define_store_commands() {
   load->add_option("--name", to.name, "The entry's name (default: from PATH)");
   load->add_option("--device", to.device, "cpu, cuda:N or hip:N (default: the GPU if there is one)")
       ->check(problem_with<parse_device>);
+  load->add_flag("--evictable", to.evictable, "Let it give way when the store needs room");
 
   CLI::App* ls = command("ls", "List entries, channels and groups, and who holds what", run_ls);
   ls->add_option("PREFIX", to.name, "Only names that start with this");
@@ -75,18 +77,34 @@ void CommandLine::define_store_commands() {
   save->add_option("NAME", to.name, "The entry")->required();
   save->add_option("PATH", to.path, "The file")->required();
 
-  CLI::App* move = command("move", "Move an entry to another device", run_move);
-  move->add_option("NAME", to.name, "The entry")->required();
-  move->add_option("DEVICE", to.device, "cpu, cuda:N or hip:N")
-      ->required()
-      ->check(problem_with<parse_device>);
-
   command("rm", "Remove entries, channels and groups", run_rm)
       ->add_option("NAME", to.names, "Their names")
       ->required();
 
   command("top", "Watch memory, entries, channels and who holds what", run_top);
   command("metrics", "Print the same once, for Prometheus", run_metrics);
+}
+
+void CommandLine::define_tier_commands() {
+  const auto add_device = [this](CLI::App* owner) {
+    owner->add_option("DEVICE", to.device, "cpu, cuda:N or hip:N")
+        ->required()
+        ->check(problem_with<parse_device>);
+  };
+  CLI::App* move = command("move", "Move an entry to another device", run_move);
+  move->add_option("NAME", to.name, "The entry")->required();
+  add_device(move);
+  move->add_flag("--keep", to.keep, "Keep the host's copy, so that moving back copies nothing");
+
+  CLI::App* room = command("make-room", "Evict until a device has so much free", run_make_room);
+  add_device(room);
+  room->add_option("SIZE", to.size, "As in 20GiB")->required()->check(problem_with<parse_size>);
+
+  CLI::App* info = command("info", "Say where an entry is, and who holds it", run_info);
+  info->add_option("NAME", to.name, "The entry")->required();
+  add_json(info);
+
+  add_json(command("usage", "Say how much memory the store has on each device", run_usage));
 }
 
 void CommandLine::define_daemon_commands() {
@@ -118,6 +136,7 @@ int run(int argc, char** argv) {
   CommandLine line{app};
   line.add_directory(&app);
   line.define_store_commands();
+  line.define_tier_commands();
   line.define_daemon_commands();
   constexpr int bad_usage = 2;
   try {

@@ -73,6 +73,11 @@ AnswerStatus Client::check_feature(Connection& connection, std::string_view feat
       quote(directory_.native()), feature);
 }
 
+void Client::require(std::string_view feature) {
+  const std::string request = protocol::encode({protocol::Features::type}, protocol::Features{});
+  if (!exchange(request, {}, feature, os::Deadline(patience))) throw_unresponsive();
+}
+
 Connection Client::connect() {
   std::optional<Connection> connection = connect(os::Deadline(15s));
   if (!connection) throw_unresponsive();

@@ -88,6 +88,9 @@ class Client {
                              std::move(answer->fds)};
   }
 
+  /// Throws Unsupported now, so that no long work comes before a request that the daemon lacks.
+  void require(std::string_view feature);
+
   /// A connection of the caller's own, with the hello done. Throws NotFound if there is no daemon
   /// and none may be started.
   Connection connect();

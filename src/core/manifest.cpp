@@ -84,6 +84,16 @@ std::optional<std::size_t> Manifest::find(std::string_view wanted) const {
   return *found;
 }
 
+std::vector<std::uint64_t> Manifest::used_bytes() const {
+  std::vector<std::uint64_t> ends(summary.regions.size());
+  for (std::size_t i = 0; i < size(); ++i) {
+    const Row& row = rows_[i];
+    ends[row.region] =
+        std::max(ends[row.region], row.offset + reach_bytes(shape(i), strides(i), row.dtype));
+  }
+  return ends;
+}
+
 std::string Manifest::encode() const {
   Encoder out;
   out.put(manifest_magic);

@@ -53,9 +53,9 @@ struct ManifestSummary {
   bool copied = true;  ///< In memory of its own, at offsets that follow from the specs and ties.
   std::uint64_t nbytes = 0;
   std::uint64_t tensor_count = 0;
-  std::vector<Region> regions;
-  std::vector<Id> lenders;  ///< The versions whose memory it borrows.
-  Metadata metadata;
+  std::vector<Region> regions{};
+  std::vector<Id> lenders{};  ///< The versions whose memory it borrows.
+  Metadata metadata{};
 
   /// The id of a region that was allocated for this version.
   Id own_region_id(std::size_t region) const;
@@ -113,6 +113,9 @@ class Manifest {
   /// Positions in the order of their keys.
   const std::vector<std::uint32_t>& sorted() const { return sorted_; }
   std::optional<std::size_t> find(std::string_view wanted) const;
+
+  /// Where the last tensor of each region ends.
+  std::vector<std::uint64_t> used_bytes() const;
 
   std::string encode() const;
   /// Throws FormatError unless every tensor has a possible shape and lies, aligned, inside its

@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "os/memfd.hpp"
 #include "os/process.hpp"
 #include "os/wait.hpp"
 
@@ -29,10 +28,6 @@ Service::Service(os::EventLoop& events, ReplicatedState& state, StandbyLink& sta
       entries_(context_, connections_, standby),
       channels_(context_),
       groups_(context_) {
-  context_.router.on(*this, &Service::room);
-  context_.router.on(*this, &Service::reserve);
-  context_.router.on(*this, &Service::usage);
-  context_.router.offer(protocol::account_feature);
   context_.router.on(*this, &Service::status);
   context_.router.on(*this, &Service::restart);
   context_.router.on(*this, &Service::stop);
@@ -44,27 +39,6 @@ bool Service::idle() const {
   return connections_.size() == 0 && std::ranges::all_of(context_.names.owners(), [](auto* owner) {
            return owner->size() == 0;
          });
-}
-
-void Service::room(Call& call, const protocol::Room& room) {
-  context_.account.check_room({room.regions});
-  call.session.reply(protocol::Nothing{});
-}
-
-void Service::reserve(Call& call, const protocol::Reserve& reserve) {
-  os::Fd witness = call.take_last_fd();
-  if (!os::is_sealed(witness)) fail<FormatError>("a reservation needs a sealed memfd");
-  context_.account.check_room({reserve.regions});
-  context_.reservations.add(reserve.id, {reserve.regions}, os::share(std::move(witness)));
-  context_.state.commit(ReplicatedState::Wait::no);
-  call.session.reply(protocol::Reserve::Reply{});
-}
-
-void Service::usage(Call& call, const protocol::Usage& usage) {
-  const auto reply = [this, id = call.id, body = context_.account.usage()] {
-    if (Session* session = connections_.find(id)) session->reply(body);
-  };
-  usage.waits_for_freeing ? context_.closer.after_all(reply) : reply();
 }
 
 void Service::status(Call& call, const protocol::Status& /*status*/) {
@@ -104,11 +78,12 @@ void Service::upgrade(const os::Fd& program) {
   try {
     standby_.upgrade(program, check_records(records), records);
   } catch (const Unsupported&) {
-    // The first release has no reservations, and nothing that was stored is lost with them.
-    const auto is_reservation = [](const auto& item) {
-      return item.first.starts_with(ReservationRecord::prefix);
+    // The first release has neither kind, and nothing that was stored is lost with them.
+    const auto is_dispensable = [](const auto& item) {
+      return item.first.starts_with(ReservationRecord::prefix) ||
+             item.first.starts_with(EvictionsRecord::prefix);
     };
-    if (std::erase_if(records, is_reservation) == 0) throw;
+    if (std::erase_if(records, is_dispensable) == 0) throw;
   }
   standby_.upgrade(program, check_records(records), records);
 }

@@ -23,9 +23,6 @@ class Service {
   bool stop_requested() const { return stop_requested_; }
 
  private:
-  void room(Call& call, const protocol::Room& room);
-  void reserve(Call& call, const protocol::Reserve& reserve);
-  void usage(Call& call, const protocol::Usage& usage);
   void status(Call& call, const protocol::Status& status);
   void restart(Call& call, const protocol::Restart& restart);
   [[noreturn]] void upgrade(const os::Fd& program);

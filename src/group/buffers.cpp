@@ -33,10 +33,10 @@ std::shared_ptr<Buffers> Buffers::make(Backend& backend, Membership& membership,
   bytes = round_up(std::max<std::uint64_t>(bytes, 1), placement.granularity_bytes);
   Region& region = buffers->own_.region;
   region = {os::random_id(), placement.kind, placement.device_uuid, bytes, bytes};
-  buffers->reserve(membership, {region});
   buffers->mappings_.resize(membership.size());
-  auto& own = buffers->mappings_[membership.rank()] =
-      Mapping::create(backend, region, buffers->segments_);
+  auto& own = buffers->mappings_[membership.rank()];
+  buffers->reserve(membership, {region},
+                   [&] { own = Mapping::create(backend, region, buffers->segments_); });
   Mapping::seal(own, buffers->segments_, true);
   return buffers;
 }
@@ -66,11 +66,12 @@ void Buffers::collect(Membership& membership) {
     mappings_[rank]->fill(segments, Access::write);
     regions.push_back(region);
   }
-  reserve(membership, std::move(regions));
+  reserve(membership, std::move(regions), [] {});
 }
 
-void Buffers::reserve(Membership& membership, std::vector<Region> regions) {
-  reservation_ = membership.reserve(std::move(regions));
+void Buffers::reserve(Membership& membership, std::vector<Region> regions,
+                      const std::function<void()>& allocate) {
+  reservation_ = membership.reserve(std::move(regions), allocate);
   if (backend_.device().is_gpu()) reservation_.keep_from_children();
 }
 

@@ -36,7 +36,8 @@ class Buffers {
 
  private:
   explicit Buffers(Backend& backend) : backend_(backend) {}
-  void reserve(Membership& membership, std::vector<Region> regions);
+  void reserve(Membership& membership, std::vector<Region> regions,
+               const std::function<void()>& allocate);
   void check_reach(const Region& region, int rank) const;
 
   Backend& backend_;

@@ -3,12 +3,12 @@
 #include <array>
 #include <bit>
 
-#include "client/account.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
 #include "group/failure.hpp"
 #include "os/lease.hpp"
 #include "os/process.hpp"
+#include "tiers/room.hpp"
 
 namespace tensorshm::group {
 
@@ -82,9 +82,10 @@ auto Membership::with_daemon(const Call& call) {
   }
 }
 
-os::MappedFile Membership::reserve(std::vector<Region> regions) {
+os::MappedFile Membership::reserve(std::vector<Region> regions,
+                                   const std::function<void()>& allocate) {
   return with_daemon([&] {
-    return reserve_memory(client_, os::random_id(), std::move(regions), deadline_.left());
+    return reserve_and_allocate(client_, std::move(regions), allocate, deadline_.left());
   });
 }
 

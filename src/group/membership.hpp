@@ -39,7 +39,7 @@ class Membership {
   void start_call() { deadline_ = os::Deadline(timeout_); }
   /// Requests to the daemon throw Closed from now on. Thread-safe.
   void end_calls() { client_.close(); }
-  os::MappedFile reserve(std::vector<Region> regions);
+  os::MappedFile reserve(std::vector<Region> regions, const std::function<void()>& allocate);
   void offer(const protocol::Offered& offered, std::span<const os::Fd> segments);
   void withdraw();
   Response<protocol::Collect> collect(int rank);

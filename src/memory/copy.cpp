@@ -65,13 +65,22 @@ void copy_from_host(const Pieces& pieces, Backend& target, std::byte* base) {
 }
 
 void copy_within_gpu(StreamRef stream, const Pieces& pieces, Backend& gpu, std::byte* base) {
+  // Such a copy is over before the next is queued, but a few do not pay for loading the kernel.
+  const auto is_small = [](const Piece& it) { return it.as_is && it.to.bytes <= 2 << 20; };
+  const bool batches = std::ranges::count_if(pieces, is_small) >= 256;
+  std::vector<Copy> batch;
   for (const Piece& piece : pieces) {
-    if (piece.as_is) {
-      gpu.kernels().copy(stream, base + piece.to.offset, piece.from->data, piece.to.bytes);
+    auto* const to = reinterpret_cast<char*>(base + piece.to.offset);
+    if (batches && is_small(piece) && piece.to.offset % 16 == 0) {
+      batch.push_back(
+          {to, static_cast<const char*>(piece.from->data), static_cast<long long>(piece.to.bytes)});
+    } else if (piece.as_is) {
+      gpu.kernels().copy(stream, to, piece.from->data, piece.to.bytes);
     } else {
-      gpu.kernels().copy_strided(stream, base + piece.to.offset, plan_strided(*piece.from));
+      gpu.kernels().copy_strided(stream, to, plan_strided(*piece.from));
     }
   }
+  gpu.kernels().copy_batch(stream, batch);
   wait_for_stream(gpu.device(), stream);
 }
 
@@ -90,12 +99,12 @@ void copy_between_gpus(StreamRef stream, const Pieces& pieces, Backend& source, 
   }
 }
 
-void download_from(StreamRef stream, const Pieces& pieces, Backend& source, const WriteAt& write) {
-  const auto send = [&](std::span<const Piece> batch, std::span<const void* const> sources) {
+/// `send(sources, extents)` takes bytes that are ready, and returns once it has them.
+template <class Send>
+void download_from(StreamRef stream, const Pieces& pieces, Backend& source, const Send& send) {
+  const auto send_when_ready = [&](std::span<const Piece> batch, Sources sources) {
     wait_for_stream(source.device(), stream);
-    download(source, sources, extents_of(batch), [&](std::size_t i, auto from, auto bytes) {
-      write(batch[i].to.offset + from, bytes);
-    });
+    send(sources, extents_of(batch));
   };
   Scratch scratch(source, pieces);
   Pieces batch;
@@ -106,10 +115,10 @@ void download_from(StreamRef stream, const Pieces& pieces, Backend& source, cons
       batch.push_back(piece);
       sources.push_back(dense);
     } else {
-      send({&piece, 1}, {&dense, 1});
+      send_when_ready({&piece, 1}, {&dense, 1});
     }
   }
-  send(batch, sources);
+  send_when_ready(batch, sources);
 }
 
 }  // namespace
@@ -135,17 +144,20 @@ void copy_to_memory(StreamRef stream, std::span<const Piece> pieces, Backend& ta
     } else if (target.device().is_gpu()) {
       copy_between_gpus(stream_on(*source, stream), group, *source, target, base);
     } else {
-      download_from(stream_on(*source, stream), group, *source, [base](auto offset, auto bytes) {
-        populate({base + offset, bytes.size()});
-        std::memcpy(base + offset, bytes.data(), bytes.size());
-      });
+      download_from(stream_on(*source, stream), group, *source,
+                    [base, gpu = source](Sources sources, std::span<const Extent> extents) {
+                      download(*gpu, sources, extents, base);
+                    });
     }
   }
 }
 
 void copy_to_host(StreamRef stream, std::span<const Piece> pieces, const WriteAt& write) {
   for (const auto& [source, group] : by_source(pieces)) {
-    download_from(stream_on(*source, stream), group, *source, write);
+    download_from(stream_on(*source, stream), group, *source,
+                  [&, device = source](Sources sources, std::span<const Extent> extents) {
+                    download(*device, sources, extents, write);
+                  });
   }
 }
 

@@ -26,7 +26,6 @@ void copy_to_memory(StreamRef stream, std::span<const Piece> pieces, Backend& ta
                     std::byte* base);
 
 /// Hands the bytes to `write(offset, bytes)`, in any order and from many threads.
-using WriteAt = std::function<void(std::uint64_t offset, std::span<const std::byte> bytes)>;
 void copy_to_host(StreamRef stream, std::span<const Piece> pieces, const WriteAt& write);
 
 }  // namespace tensorshm

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <map>
 
+#include "backend/devices.hpp"
 #include "memory/publications.hpp"
 #include "memory/release.hpp"
 #include "memory/shared_table.hpp"
@@ -107,6 +108,15 @@ std::shared_ptr<Mapping> Mapping::create(Backend& backend, Region& region,
     }
     return attempt();
   }
+}
+
+std::pair<std::vector<std::shared_ptr<Mapping>>, std::vector<std::vector<os::Fd>>> create_all(
+    std::span<Region> regions) {
+  std::vector<std::vector<os::Fd>> segments;
+  std::vector<std::shared_ptr<Mapping>> mappings;
+  for (Region& region : regions)
+    mappings.push_back(Mapping::create(backend_for(region), region, segments.emplace_back()));
+  return {std::move(mappings), std::move(segments)};
 }
 
 std::shared_ptr<Mapping> Mapping::open(Backend& backend, const Region& region,

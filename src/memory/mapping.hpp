@@ -65,6 +65,10 @@ class Mapping {
   os::ForkStamp stamp_;
 };
 
+/// Mapping::create() for each region, or for none: the mappings, and each one's segments.
+std::pair<std::vector<std::shared_ptr<Mapping>>, std::vector<std::vector<os::Fd>>> create_all(
+    std::span<Region> regions);
+
 /// Whether it is memory of an entry, a follower, a draft, a channel, a group or a pool.
 TENSORSHM_API bool is_in_a_mapping(const void* address);
 

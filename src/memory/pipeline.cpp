@@ -1,14 +1,13 @@
 #include "memory/pipeline.hpp"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <cstring>
 #include <exception>
 #include <mutex>
 
+#include "backend/host/host.hpp"
 #include "memory/staging_buffer.hpp"
+#include "os/huge_pages.hpp"
 #include "os/process.hpp"
 #include "os/wait.hpp"
 
@@ -19,8 +18,11 @@ namespace {
 constexpr std::size_t most_threads = 16;
 constexpr std::size_t least_chunks_for_a_thread = 2;
 
-/// Destination bytes that travel in one buffer: a part of a large extent, or many small ones.
+/// Destination bytes that travel in one buffer: a part of a large extent, or many small ones. No
+/// chunk crosses a multiple of the buffer's size, so one thread makes and fills each huge page.
 struct Chunk {
+  std::uint64_t limit() const { return round_up(begin + 1, StagingBuffer::buffer_bytes); }
+
   std::size_t first_extent = 0;
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
@@ -34,10 +36,10 @@ class Pipeline {
       const std::uint64_t end = extents[i].offset + extents[i].bytes;
       for (std::uint64_t at = extents[i].offset; at < end; at = chunks_.back().end) {
         if (chunks_.empty() || at - chunks_.back().end >= tensor_alignment_bytes ||
-            at - chunks_.back().begin >= StagingBuffer::buffer_bytes) {
+            at >= chunks_.back().limit()) {
           chunks_.push_back({i, at, at});
         }
-        chunks_.back().end = std::min(end, chunks_.back().begin + StagingBuffer::buffer_bytes);
+        chunks_.back().end = std::min(end, chunks_.back().limit());
       }
       total_bytes_ += extents[i].bytes;
     }
@@ -115,20 +117,51 @@ class Pipeline {
   std::exception_ptr error_;
 };
 
+/// Calls `prepare(chunk)` while a chunk is on the link, and then `write` for its parts.
+template <class Prepare>
+void run_download(Backend& source, Sources sources, std::span<const Extent> extents,
+                  const Prepare& prepare, const WriteAt& write) {
+  Pipeline pipeline(extents);
+  const auto work = [&] {
+    const StagingBuffer::Borrowed staging = StagingBuffer::borrow(source);
+    const auto request = [&](const Chunk* chunk, std::size_t turn) {
+      if (chunk == nullptr) return chunk;
+      pipeline.for_each_part(*chunk, [&](auto extent, auto from, auto at, auto bytes) {
+        source.kernels().copy(staging->stream(), staging->buffer(turn).data() + at,
+                              static_cast<const std::byte*>(sources[extent]) + from, bytes);
+      });
+      staging->event(turn).record(staging->stream());
+      return chunk;
+    };
+    const Chunk* chunk = request(pipeline.take(), 0);
+    for (std::size_t turn = 0; chunk != nullptr; ++turn) {
+      const Chunk* next = request(pipeline.take(), turn + 1);
+      prepare(*chunk);
+      staging->event(turn).wait();
+      pipeline.for_each_part(*chunk, [&](auto /*extent*/, auto /*from*/, auto at, auto bytes) {
+        write(chunk->begin + at, staging->buffer(turn).subspan(at, bytes));
+      });
+      chunk = next;
+    }
+  };
+  pipeline.run(work, {});
+}
+
 }  // namespace
 
-void populate(Range range) {
-  constexpr int populate_write = 23;  // MADV_POPULATE_WRITE, which Linux before 5.14 ignores.
-  const std::size_t into_page = reinterpret_cast<std::uintptr_t>(range.data()) % ::getpagesize();
-  ::madvise(range.data() - into_page, range.size() + into_page, populate_write);
+void make_huge_pages(Range range) {
+  const Extent whole{0, range.size() - range.size() % os::huge_page_bytes};
+  upload(host::backend(), range.data(), {&whole, 1},
+         [](auto /*extent*/, auto /*from*/, auto /*out*/) {});
 }
 
 void upload(Backend& target, std::byte* base, std::span<const Extent> extents, const ReadPart& read,
             const Progress& progress) {
   Pipeline pipeline(extents);
+  os::PageSupply pages;
   const auto in_place = [&] {
     while (const Chunk* chunk = pipeline.take()) {
-      populate({base + chunk->begin, base + chunk->end});
+      pages.populate({base + chunk->begin, base + chunk->end});
       pipeline.read_chunk(*chunk, base + chunk->begin, read);
     }
   };
@@ -147,31 +180,17 @@ void upload(Backend& target, std::byte* base, std::span<const Extent> extents, c
   target.device().is_gpu() ? pipeline.run(staged, progress) : pipeline.run(in_place, progress);
 }
 
-void download(Backend& source, std::span<const void* const> sources,
-              std::span<const Extent> extents, const WritePart& write) {
-  Pipeline pipeline(extents);
-  const auto work = [&] {
-    const StagingBuffer::Borrowed staging = StagingBuffer::borrow(source);
-    const auto request = [&](const Chunk* chunk, std::size_t turn) {
-      if (chunk == nullptr) return chunk;
-      pipeline.for_each_part(*chunk, [&](auto extent, auto from, auto at, auto bytes) {
-        source.kernels().copy(staging->stream(), staging->buffer(turn).data() + at,
-                              static_cast<const std::byte*>(sources[extent]) + from, bytes);
-      });
-      staging->event(turn).record(staging->stream());
-      return chunk;
-    };
-    const Chunk* chunk = request(pipeline.take(), 0);
-    for (std::size_t turn = 0; chunk != nullptr; ++turn) {
-      const Chunk* next = request(pipeline.take(), turn + 1);
-      staging->event(turn).wait();
-      pipeline.for_each_part(*chunk, [&](auto extent, auto from, auto at, auto bytes) {
-        write(extent, from, staging->buffer(turn).subspan(at, bytes));
-      });
-      chunk = next;
-    }
-  };
-  pipeline.run(work, {});
+void download(Backend& source, Sources sources, std::span<const Extent> extents,
+              const WriteAt& write) {
+  run_download(source, sources, extents, [](const Chunk& /*chunk*/) {}, write);
+}
+
+void download(Backend& source, Sources sources, std::span<const Extent> extents, std::byte* base) {
+  os::PageSupply pages;
+  run_download(
+      source, sources, extents,
+      [&](const Chunk& chunk) { pages.populate({base + chunk.begin, base + chunk.end}); },
+      [base](auto offset, auto bytes) { std::memcpy(base + offset, bytes.data(), bytes.size()); });
 }
 
 }  // namespace tensorshm

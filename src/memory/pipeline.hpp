@@ -20,19 +20,21 @@ struct Extent {
 
 /// Moves the part of extent number `extent` that starts `from` bytes into it.
 using ReadPart = std::function<void(std::size_t extent, std::uint64_t from, Range out)>;
-using WritePart =
-    std::function<void(std::size_t extent, std::uint64_t from, std::span<const std::byte> bytes)>;
+using WriteAt = std::function<void(std::uint64_t offset, std::span<const std::byte> bytes)>;
+/// For each extent, where its bytes are on a device. Nothing may be writing them.
+using Sources = std::span<const void* const>;
 
-/// Faults in a range of fresh host memory in one call, which is quicker than page by page.
-void populate(Range range);
+/// Gives a fresh mapping on the host as many huge pages as fit and can be had.
+void make_huge_pages(Range range);
 
 /// Fills the extents of `base`, which is memory of `target`. Alignment padding between them may be
 /// zeroed too.
 void upload(Backend& target, std::byte* base, std::span<const Extent> extents, const ReadPart& read,
             const Progress& progress = {});
 
-/// Passes on the bytes at `sources[extent]`, which is memory of `source` that nothing is writing.
-void download(Backend& source, std::span<const void* const> sources,
-              std::span<const Extent> extents, const WritePart& write);
+void download(Backend& source, Sources sources, std::span<const Extent> extents,
+              const WriteAt& write);
+/// The same into `base`, a fresh mapping on the host.
+void download(Backend& source, Sources sources, std::span<const Extent> extents, std::byte* base);
 
 }  // namespace tensorshm

@@ -15,10 +15,11 @@ struct Publication {
   os::Fd manifest;
   std::shared_ptr<void> owners;
   std::chrono::milliseconds grace;
+  std::optional<std::uint64_t> lease_number;
   std::optional<os::Clock::time_point> unheld_since{};
 
   bool is_over() {
-    if (!unheld_since && !os::is_leased(manifest)) unheld_since = os::Clock::now();
+    if (!unheld_since && !os::is_leased(manifest, lease_number)) unheld_since = os::Clock::now();
     return unheld_since && os::Clock::now() - *unheld_since >= grace;
   }
 };
@@ -99,8 +100,9 @@ class Publications {
 }  // namespace
 
 void keep_while_leased(os::Fd manifest, std::shared_ptr<void> owners,
-                       std::chrono::milliseconds grace) {
-  os::process_wide<Publications>().add({std::move(manifest), std::move(owners), grace});
+                       std::chrono::milliseconds grace, std::optional<std::uint64_t> lease_number) {
+  os::process_wide<Publications>().add(
+      {std::move(manifest), std::move(owners), grace, lease_number});
 }
 
 void release_unheld_publications() { os::process_wide<Publications>().sweep(); }

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 
 #include "os/fd.hpp"
 #include "tensorshm/error.hpp"
@@ -11,9 +12,10 @@
 namespace tensorshm {
 
 /// Keeps `owners` alive until nobody has a lease on `manifest`, and for `grace` after that. Keep a
-/// lease of your own until the daemon has one.
+/// lease of your own until the daemon has one. With a number, only that lease counts.
 void keep_while_leased(os::Fd manifest, std::shared_ptr<void> owners,
-                       std::chrono::milliseconds grace);
+                       std::chrono::milliseconds grace,
+                       std::optional<std::uint64_t> lease_number = std::nullopt);
 
 /// Lets go of the owners whose time has come. A background thread does so too, a little later.
 TENSORSHM_API void release_unheld_publications();

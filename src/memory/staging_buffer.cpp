@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "os/huge_pages.hpp"
 #include "os/system_error.hpp"
 
 namespace tensorshm {
@@ -18,19 +19,15 @@ struct IdleBuffers {
 
 // Huge pages make pinning several times quicker than the driver's own pinned allocation.
 Range allocate_pinned(Backend& backend, std::uint64_t bytes) {
-  constexpr std::uint64_t huge_page_bytes = 2 << 20;
-  const std::uint64_t padded_bytes = bytes + huge_page_bytes;
-  void* base =
-      ::mmap(nullptr, padded_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (base == MAP_FAILED) os::throw_errno("allocate a staging buffer");
-  const std::uint64_t aligned = round_up(reinterpret_cast<std::uintptr_t>(base), huge_page_bytes);
-  const Range range(reinterpret_cast<std::byte*>(aligned), bytes);
+  const Range range = os::reserve_addresses(bytes);
   ::madvise(range.data(), bytes, MADV_HUGEPAGE);
   ::madvise(range.data(), bytes, MADV_DONTFORK);
   try {
-    backend.memory().pin(range);
+    if (::mprotect(range.data(), bytes, PROT_READ | PROT_WRITE) != 0)
+      os::throw_errno("allocate a staging buffer");
+    backend.memory().pin(range, Access::write);
   } catch (...) {
-    ::munmap(base, padded_bytes);
+    ::munmap(range.data(), bytes);
     throw;
   }
   return range;

@@ -41,7 +41,13 @@ void end_lease(const Fd& lease) noexcept {
 }
 
 bool is_leased(const Fd& file, std::optional<std::uint64_t> number) noexcept {
-  struct flock lock = lock_request(F_WRLCK, number);
+  return number ? is_leased_between(file, *number, *number + 1)
+                : is_leased_between(file, 0, std::numeric_limits<off_t>::max());
+}
+
+bool is_leased_between(const Fd& file, std::uint64_t first, std::uint64_t end) noexcept {
+  struct flock lock = lock_request(F_WRLCK, first);
+  lock.l_len = static_cast<off_t>(end - first);
   return ::fcntl(file.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 

@@ -24,6 +24,9 @@ void end_lease(const Fd& lease) noexcept;
 /// Whether any other open of the file holds the lease `number`, or with none given, any lease.
 bool is_leased(const Fd& file, std::optional<std::uint64_t> number = std::nullopt) noexcept;
 
+/// The same for any lease whose number is at least `first` and below `end`.
+bool is_leased_between(const Fd& file, std::uint64_t first, std::uint64_t end) noexcept;
+
 /// The numbers of the leases that other opens of the file hold.
 std::vector<std::uint64_t> find_leases(const Fd& file);
 

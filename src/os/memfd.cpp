@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <filesystem>
 
 #include "core/fail.hpp"
@@ -55,6 +56,19 @@ bool is_this_users(const Fd& fd) {
   // Every user that this namespace does not map looks like "nobody", who may also be ourselves.
   // Only a file's true owner can open it with O_NOATIME.
   return static_cast<bool>(Fd(::open(fd.path().c_str(), O_RDONLY | O_CLOEXEC | O_NOATIME)));
+}
+
+std::chrono::system_clock::time_point time_of(const Fd& fd) noexcept {
+  struct stat status{};
+  ::fstat(fd.get(), &status);
+  return std::chrono::system_clock::from_time_t(status.st_mtim.tv_sec) +
+         std::chrono::nanoseconds(status.st_mtim.tv_nsec);
+}
+
+void set_time(const Fd& fd, std::chrono::system_clock::time_point time) noexcept {
+  const std::int64_t nanoseconds = std::chrono::nanoseconds(time.time_since_epoch()).count();
+  const timespec given{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
+  if (::futimens(fd.get(), std::array{given, given}.data()) != 0) ::futimens(fd.get(), nullptr);
 }
 
 MappedFile::MappedFile(const Fd& fd) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string_view>
 
@@ -20,6 +21,11 @@ std::string memfd_label(const Fd& fd);
 
 /// Whether this process's user owns the file, whatever user namespaces are in between.
 bool is_this_users(const Fd& fd);
+
+/// A file's time of change, which the kernel keeps for as long as the file. Unless it is this
+/// user's, setting it makes it the present.
+std::chrono::system_clock::time_point time_of(const Fd& fd) noexcept;
+void set_time(const Fd& fd, std::chrono::system_clock::time_point time) noexcept;
 
 /// A read-only mapping of a whole sealed memfd. Like a descriptor, it keeps the open file and its
 /// lease alive, but it does not count against the limit on descriptors.

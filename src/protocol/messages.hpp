@@ -51,6 +51,9 @@ enum class Type : std::uint16_t {
   reserve = 24,
   usage = 25,
   get_held = 26,
+  place = 27,
+  park = 28,
+  list_tiers = 29,
 };
 
 inline constexpr Type last_frozen_type = Type::room;
@@ -102,12 +105,15 @@ enum class NameKind : std::uint8_t { absent, entry, channel, group };
 struct Current {
   std::uint64_t version = 0;
   Id id{};
-  /// The highest version that the name has had, by which one absence differs from the next.
+  /// The highest version that the name has had, by which one absence differs from the next. No
+  /// client of the first release reads it in the reply to a Get, so there it may say must_ask().
   std::uint64_t latest = 0;
   NameKind kind = NameKind::absent;
   std::uint64_t moves = 0;  ///< How often this version has been moved. Each move gives it a new id.
   /// Only in the reply to a Get: it grows by one with each, from a number that each server picks.
   std::uint64_t opens = 0;
+  /// The entry is evicted, or others wait for its device: a Reserve to wake it has the answer.
+  bool must_ask() const { return version != 0 && latest == 0; }
   friend bool operator==(const Current&, const Current&) = default;
   static auto fields(auto& self) {
     return std::tie(self.version, self.id, self.latest, self.kind, self.moves, self.opens);

@@ -1,10 +1,10 @@
 #include "store/draft.hpp"
 
 #include "backend/devices.hpp"
-#include "client/account.hpp"
+#include "client/provenance.hpp"
 #include "memory/staging_buffer.hpp"
 #include "os/host_memory.hpp"
-#include "store/provenance.hpp"
+#include "tiers/room.hpp"
 
 namespace tensorshm {
 
@@ -22,25 +22,36 @@ Unpublished::Unpublished(const Store& store, std::string_view name, Manifest lay
     region.id = summary.own_region_id(i);
     bytes += region.bytes;
   }
+  if (options.evictable) {
+    protocol::check_evictable(summary);
+    for (const Region& region : summary.regions)
+      check_outlives_creator(backend_for(region), "an evictable entry", "pass evictable=False");
+  }
   // A small put would take twice as long, and is counted in a moment anyway.
   constexpr std::uint64_t not_worth_reserving_bytes = 2 << 20;
-  detail::Client& client = *detail::Client::of(store);
-  if (bytes > (lifetime == Lifetime::one_call ? not_worth_reserving_bytes : 0)) {
-    version_->reservation = reserve_memory(client, summary.id, summary.regions);
-    version_->reservation.keep_from_children();
-  }
-  version_->usage.quiet = true;  // If an allocation fails, the others go before the error.
-  for (Region& region : summary.regions) {
-    std::vector<os::Fd>& segments = segments_.emplace_back();
+  if (bytes <= (lifetime == Lifetime::one_call ? not_worth_reserving_bytes : 0)) {
     try {
-      version_->add(Mapping::create(backend_for(region), region, segments));
+      allocate();
+      return;
     } catch (const OutOfMemory&) {
-      // The daemon may still have an old version whose last holder has just let go.
-      if (!wait_for_freeing(client)) throw;
-      version_->add(Mapping::create(backend_for(region), region, segments));
+      // Entries may give way.
     }
   }
-  version_->usage.quiet = false;
+  using enum protocol::Reserve::Purpose;
+  const bool is_brief = options.evictable && lifetime == Lifetime::one_call;
+  RoomRequest room(*detail::Client::of(store),
+                   {summary.id, summary.regions, is_brief ? evictable : lasting,
+                    options.if_version ? std::string(name) : ""});
+  room.ask();
+  room.allocate([this] { allocate(); });
+  version_->reservation = room.take_lease();
+  version_->reservation.keep_from_children();
+}
+
+void Unpublished::allocate() {
+  auto [mappings, segments] = create_all(version_->manifest.summary.regions);
+  segments_ = std::move(segments);
+  for (std::shared_ptr<Mapping>& mapping : mappings) version_->add(std::move(mapping));
 }
 
 void Unpublished::allocate_host_pages() const {

@@ -37,6 +37,7 @@ class Unpublished {
   void allocate_host_pages() const;
   /// See Provenance.
   void set_mark(std::string mark) { mark_ = std::move(mark); }
+  void keep_spare() { publisher_.keep_spare(); }
 
   /// Publishes memory that nobody else has a pointer to, and that no queued work uses.
   std::uint64_t publish_and_unmap(const protocol::Publish& request = {});
@@ -44,6 +45,7 @@ class Unpublished {
   std::uint64_t publish_and_hold();
 
  private:
+  void allocate();
   Response<protocol::Publish> publish(const protocol::Publish& request);
 
   Publisher publisher_;

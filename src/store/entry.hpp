@@ -3,49 +3,23 @@
 #include <memory>
 #include <string>
 
-#include "client/client.hpp"
+#include "client/fetched.hpp"
+#include "client/provenance.hpp"
 #include "store/version.hpp"
 #include "tensorshm/store.hpp"
 
 namespace tensorshm {
 
-/// A version as the daemon hands it out: leased, and not yet mapped.
-class Fetched {
- public:
-  /// From the reply to a Get or a Wait that found the name.
-  Fetched(protocol::Current current, std::vector<os::Fd> fds);
+Entry open_entry(Fetched fetched, const std::shared_ptr<detail::Client>& client,
+                 std::string_view name, Access access);
 
-  std::uint64_t version() const { return current_.version; }
-  const protocol::Current& current() const { return current_; }
-  const os::Fd& lease() const { return fds_[0]; }
-  std::span<const os::Fd> descriptors() const { return fds_; }
-  Manifest manifest() const;
-  Metadata metadata() const;
-  /// Those of each region. They stay where they are when this is moved.
-  std::vector<std::span<const os::Fd>> segments(const ManifestSummary& summary) const;
+/// For reading, with no wait. An evicted entry stays on the host.
+Entry open_where_it_is(const Store& store, std::string_view name);
 
-  Entry open(const std::shared_ptr<detail::Client>& client, std::string_view name,
-             Access access) &&;
-
- private:
-  std::shared_ptr<MappedVersion> map(const std::filesystem::path& directory, std::string_view name,
-                                     Access access);
-
-  protocol::Current current_;
-  std::vector<os::Fd> fds_;
-};
-
-/// The current version, unless the name is absent or is still `known`. `patience` is for the
-/// daemon's answer.
-std::optional<Fetched> fetch(detail::Client& client, std::string_view name, Seconds patience,
-                             std::optional<Id> known = {});
-/// Throws NotFound.
-Fetched fetch_existing(detail::Client& client, std::string_view name, Seconds patience);
-/// Throws NotFound, or Timeout after a wait.
-Fetched fetch_or_wait(detail::Client& client, std::string_view name, Seconds timeout);
-/// Waits for the name to stand for something else than `known`. Nothing on the time-out.
-std::optional<Fetched> fetch_other(detail::Client& client, std::string_view name,
-                                   std::optional<Id> known, Seconds timeout);
+/// As Store::get with no wait.
+TENSORSHM_API std::pair<Entry, Provenance> get_with_provenance(const Store& store,
+                                                               std::string_view name,
+                                                               Access access);
 
 /// Where an Entry or a Follower came from.
 struct detail::Origin {

@@ -1,4 +1,4 @@
-// The functions that programs built with the first release's PutOptions call, under the names that
+// The functions that programs built with the first release's structs call, under the names that
 // the compiler gave them then. A member function's first argument is its object.
 
 #include "tensorshm/checkpoint.hpp"
@@ -15,6 +15,29 @@ struct Options {
   PutOptions today() const { return {device, metadata, writable, transient, if_version}; }
 };
 
+struct GetOrCreateOptions {
+  std::optional<Device> device;
+  Metadata metadata;
+  bool replace;
+  Seconds timeout;
+  Access access;
+  bool transient;
+};
+
+struct EntryInfo {
+  std::string name;
+  std::uint64_t version;
+  std::uint64_t nbytes;
+  std::uint64_t tensor_count;
+  std::vector<std::string> devices;
+  Metadata metadata;
+  std::vector<Holder> holders;
+};
+
+TENSORSHM_API std::vector<EntryInfo> list(const Store& store, std::string_view prefix) asm(
+    "_ZNK9tensorshm5Store4listESt17basic_string_viewIcSt11char_traitsIcEE");
+TENSORSHM_API void move(const Store& store, std::string_view name, Device device) asm(
+    "_ZNK9tensorshm5Store4moveESt17basic_string_viewIcSt11char_traitsIcEENS_6DeviceE");
 TENSORSHM_API std::uint64_t
 put(const Store& store, StreamRef stream, std::string_view name, const NamedViews& tensors, const Options& options) asm(
     "_ZNK9tensorshm5Store3putENS_9StreamRefESt17basic_string_viewIcSt11char_traitsIcEERKSt6"
@@ -59,8 +82,21 @@ Entry get_or_create(const Store& store, std::string_view name,
   const auto call_make = [&make](const PutOptions& it) {
     make({it.device, it.metadata, it.writable, it.transient, it.if_version});
   };
-  return store.get_or_create(name, call_make, options);
+  return store.get_or_create(name, call_make,
+                             {options.device, options.metadata, options.replace, options.timeout,
+                              options.access, options.transient});
 }
+
+std::vector<EntryInfo> list(const Store& store, std::string_view prefix) {
+  std::vector<EntryInfo> entries;
+  for (const auto& it : store.list(prefix)) {
+    entries.push_back(
+        {it.name, it.version, it.nbytes, it.tensor_count, it.devices, it.metadata, it.holders});
+  }
+  return entries;
+}
+
+void move(const Store& store, std::string_view name, Device device) { store.move(name, device); }
 
 std::uint64_t load(const Store& store, std::string_view name, const std::filesystem::path& path,
                    const Options& options, const Progress& progress) {

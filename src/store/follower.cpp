@@ -9,6 +9,7 @@
 #include "store/entry.hpp"
 #include "store/reference.hpp"
 #include "store/weak_list.hpp"
+#include "tiers/wake.hpp"
 
 namespace tensorshm {
 namespace detail {
@@ -68,7 +69,7 @@ class detail::FollowerState final : public StreamUser, public Contents {
  public:
   static std::shared_ptr<FollowerState> open(const Store& store, std::string_view name,
                                              const FollowOptions& options) {
-    Fetched first = fetch_or_wait(*Client::of(store), name, options.timeout);
+    Fetched first = fetch_in_place(*Client::of(store), name, options.timeout);
     return in_context([&] { return "cannot follow " + quote(name); },
                       [&] {
                         auto state = std::make_shared<FollowerState>(
@@ -171,8 +172,10 @@ class detail::FollowerState final : public StreamUser, public Contents {
   std::optional<Fetched> fetch_next(const Origin& origin, bool awake, Seconds timeout) const {
     const os::EndWaitsIf condition(waits_ended_, "the follower was closed during the call");
     const std::shared_ptr<Client> client = origin.open_client();
-    return awake ? fetch_other(*client, origin.name, origin.current.id, timeout)
-                 : fetch_or_wait(*client, origin.name, timeout);
+    if (!awake) return fetch_in_place(*client, origin.name, timeout);
+    const os::Deadline deadline(timeout);
+    std::optional<Fetched> next = fetch_other(*client, origin.name, origin.current.id, timeout);
+    return next ? put_in_place(*client, origin.name, std::move(*next), deadline) : std::nullopt;
   }
 
   void check_fit(const protocol::Current& next, const Manifest& table) const {

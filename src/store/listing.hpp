@@ -13,10 +13,15 @@ struct ListedVersion {
   EntryInfo info;
   bool current = true;  ///< Else it was replaced or removed, and somebody still holds it.
   std::vector<Region> regions;
+  std::vector<Region> spare{};
+  std::uint64_t evictions = 0;  ///< How often this version has left a GPU.
 };
 
 /// Sorted by name and version.
 std::vector<ListedVersion> list_versions(const Store& store, std::string_view prefix);
+
+/// The current version. Throws NotFound.
+ListedVersion find_listed(const Store& store, std::string_view name);
 
 /// "1234 (python serve.py), 1235 (...)".
 std::string describe_holders(const std::vector<Holder>& holders);

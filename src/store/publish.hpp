@@ -6,6 +6,7 @@
 
 #include "client/client.hpp"
 #include "core/manifest.hpp"
+#include "protocol/tier_messages.hpp"
 #include "tensorshm/store.hpp"
 
 namespace tensorshm {
@@ -21,12 +22,15 @@ class Publisher {
   Response<protocol::Publish> publish(const ManifestSummary& summary, const os::Fd& manifest,
                                       std::span<const std::span<const os::Fd>> segments,
                                       protocol::Publish request) const;
+  /// For a move to a GPU.
+  void keep_spare() { placing_ = protocol::Placing::keeps_spare; }
 
  private:
   std::shared_ptr<detail::Client> client_;
   std::string name_;
   std::optional<std::uint64_t> if_version_;
   bool transient_;
+  protocol::Placing placing_;
 };
 
 /// Gives a manifest its id and the options.

@@ -104,6 +104,9 @@ Draft Store::create(std::string_view name, const NamedSpecs& specs,
     slots.push_back({key, spec.dtype, spec.shape, spec.strides, placement});
   }
   Unpublished draft(*this, name, lay_out(slots), options, Unpublished::Lifetime::draft);
+  for (const auto& mapping : draft.version()->mappings) {
+    if (mapping->has_host_memory()) make_huge_pages(mapping->range());
+  }
   draft.allocate_host_pages();
   return detail::DraftState::make_draft(std::move(draft));
 }

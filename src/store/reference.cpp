@@ -81,7 +81,7 @@ std::optional<Entry> open_held(const Store& store, std::string_view name, const 
   const std::shared_ptr<detail::Client>& client = detail::Client::of(store);
   std::optional<Fetched> fetched = fetch_held(*client, name, id);
   if (!fetched) return std::nullopt;
-  return std::move(*fetched).open(client, name, access);
+  return open_entry(std::move(*fetched), client, name, access);
 }
 
 Entry open_descriptors(const std::filesystem::path& directory, std::string_view name, const Id& id,
@@ -90,7 +90,7 @@ Entry open_descriptors(const std::filesystem::path& directory, std::string_view 
   for (const int fd : descriptors)
     fds.push_back(os::checked_fd(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "copy a descriptor"));
   const auto client = std::make_shared<detail::Client>(ConnectOptions{directory, false});
-  return Fetched({.id = id}, std::move(fds)).open(client, name, access);
+  return open_entry({{.id = id}, std::move(fds)}, client, name, access);
 }
 
 Tensor bytes_at(const Entry& entry, std::uint32_t region, std::uint64_t offset,

@@ -69,8 +69,7 @@ void save(const Store& store, std::string_view name, const std::filesystem::path
     fail<InvalidArgument>("{} would be a safetensors file; end its name in .safetensors",
                           quote(path.native()));
   }
-  const auto& client = detail::Client::of(store);
-  const Entry entry = fetch_existing(*client, name, forever).open(client, name, Access::read);
+  const Entry entry = open_where_it_is(store, name);
   NamedViews views;
   for (std::size_t i = 0; i < entry.size(); ++i) {
     if (entry.key(i) != formats::pickle_key)

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "backend/devices.hpp"
+#include "client/provenance.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
 #include "memory/copy.hpp"
@@ -12,7 +13,6 @@
 #include "os/lease.hpp"
 #include "os/process.hpp"
 #include "store/origins.hpp"
-#include "store/provenance.hpp"
 #include "store/publish.hpp"
 
 namespace tensorshm {
@@ -132,6 +132,7 @@ class SharedVersion {
 
 std::uint64_t Store::share(StreamRef stream, std::string_view name, const NamedTensors& tensors,
                            const PutOptions& options) const {
+  if (options.evictable) protocol::check_evictable({.copied = false});
   const Publisher publisher(*this, name, options);
   check_tensor_count(tensors.size());
   release_some_unheld_publications();

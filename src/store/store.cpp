@@ -2,11 +2,15 @@
 
 #include <array>
 
+#include "backend/devices.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
 #include "os/process.hpp"
 #include "store/entry.hpp"
 #include "store/listing.hpp"
+#include "tiers/registration.hpp"
+#include "tiers/room.hpp"
+#include "tiers/wake.hpp"
 
 namespace tensorshm {
 namespace {
@@ -55,7 +59,7 @@ Store Store::connect(const ConnectOptions& options) {
 }
 
 Entry Store::get(std::string_view name, const GetOptions& options) const {
-  return fetch_or_wait(*client_, name, options.timeout).open(client_, name, options.access);
+  return open_entry(fetch_in_place(*client_, name, options.timeout), client_, name, options.access);
 }
 
 Entry Store::get_or_create(std::string_view name,
@@ -68,9 +72,16 @@ Entry Store::get_or_create(std::string_view name,
       claim;  // Held until the new version is open, so nobody replaces it.
   for (int makes = 0;;) {
     std::uint64_t seen_version = 0;
-    if (std::optional<Fetched> fetched = fetch(*client_, name, deadline.left())) {
+    std::optional<Fetched> fetched = fetch(*client_, name, deadline.left());
+    if (fetched && fetched->current().must_ask() &&
+        disagreement(fetched->metadata(), options.metadata).empty()) {
+      // The default is for another caller's `make`, which ends. Another's hold need not.
+      fetched = put_in_place(*client_, name, std::move(*fetched),
+                             options.timeout == forever ? os::Deadline(Seconds(0)) : deadline);
+    }
+    if (fetched) {
       const std::string difference = disagreement(fetched->metadata(), options.metadata);
-      if (difference.empty()) return std::move(*fetched).open(client_, name, options.access);
+      if (difference.empty()) return open_entry(std::move(*fetched), client_, name, options.access);
       if (!options.replace) {
         fail<Conflict>("{} is not what was asked for: {}; pass replace=True to make it anew",
                        quote(name), difference);
@@ -82,7 +93,7 @@ Entry Store::get_or_create(std::string_view name,
             "that it is given, and nobody else may",
             quote(name), makes, difference);
       }
-      seen_version = fetched->version();
+      seen_version = std::exchange(fetched, {})->version();
     }
     claim.emplace();
     if (!wait_for_claim(*client_, name, seen_version, *claim, deadline)) continue;
@@ -93,7 +104,8 @@ Entry Store::get_or_create(std::string_view name,
             .metadata = options.metadata,
             .writable = options.access == Access::write,
             .transient = options.transient,
-            .if_version = seen_version});
+            .if_version = seen_version,
+            .evictable = options.evictable});
     } catch (const Conflict&) {
       if (current_of(*client_, name) == before) throw;
       continue;  // A plain put or remove came in between.
@@ -117,6 +129,15 @@ Claim Store::claim(std::string_view name, Seconds timeout) const {
   return Claim(std::move(pipe));
 }
 
+bool Store::make_room(Device device, std::uint64_t nbytes) const {
+  try {
+    make_room_on(*client_, backend_for(device), nbytes);
+    return true;
+  } catch (const OutOfMemory&) {
+    return false;
+  }
+}
+
 bool Store::contains(std::string_view name) const {
   check_name(name);
   return current_of(*client_, name).kind != protocol::NameKind::absent;
@@ -127,7 +148,10 @@ void Store::remove(std::string_view name, const RemoveOptions& options) const {
   const os::Deadline deadline(options.wait);
   const protocol::Remove request{Identity::current().next_request(), std::string(name),
                                  options.if_version};
-  if (options.wait == Seconds::zero()) return static_cast<void>(client_->call(request));
+  if (options.wait == Seconds::zero()) {
+    client_->call(request);
+    return end_stale_registrations();
+  }
   std::optional<Response<protocol::Remove>> removed;
   while (!removed) {
     try {

@@ -14,6 +14,7 @@
 #include "protocol/group_control.hpp"
 #include "protocol/messages.hpp"
 #include "protocol/ring.hpp"
+#include "protocol/tier_messages.hpp"
 
 namespace tensorshm::test {
 namespace {
@@ -101,6 +102,8 @@ void fill_ring(const protocol::Ring& ring) {
 TEST(Golden, MessagesAreWrittenAndReadAsRecorded) {
   using namespace protocol;
   using E = ErrorCode;
+  using Purpose = Reserve::Purpose;
+  using Step = Reserve::Step;
   GoldenRecords ours{
       {"enum.ErrorCode",
        Encoder::of(E::system, E::not_found, E::conflict, E::timeout, E::invalid_argument, E::format,
@@ -108,6 +111,11 @@ TEST(Golden, MessagesAreWrittenAndReadAsRecorded) {
                    E::device)},
       {"enum.NameKind",
        Encoder::of(NameKind::absent, NameKind::entry, NameKind::channel, NameKind::group)},
+      {"enum.Placing",
+       Encoder::of(Placing::plain, Placing::evictable, Placing::keeps_spare, Placing::spare)},
+      {"enum.Purpose", Encoder::of(Purpose::lasting, Purpose::evictable, Purpose::spare,
+                                   Purpose::wake, Purpose::framework)},
+      {"enum.Step", Encoder::of(Step::granted, Step::again, Step::copy, Step::open)},
       {"enum.Verdict", Encoder::of(Verdict::granted, Verdict::changed, Verdict::taken)}};
   const std::vector<fuzz::SampleMessage> samples = fuzz::sample_messages();
   for (const fuzz::SampleMessage& sample : samples) ours[sample.name] = sample.packet;

@@ -177,7 +177,7 @@ TEST_F(GoldenState, EntriesHoldersAndClaimsCarryOn) {
 
   std::vector<os::SharedFd> manifests;
   std::vector<std::string> found;
-  for (const protocol::Listed& it : next.versions.list({}, manifests).versions) {
+  for (const protocol::Listed& it : next.versions.list({}, next.catalog, manifests).versions) {
     found.push_back(fmt::format("{} {} {}", it.name, it.version, it.current ? "current" : "old"));
     for (const protocol::HolderRecord& holder : it.holders) found.back() += " " + holder.command;
   }
@@ -243,11 +243,30 @@ TEST(Golden, AddedRecordsAreWrittenAsRecordedAndNeedTheSecondFormat) {
       .id = counting_from(0x20), .bytes = 0x21, .segment_bytes = 0x22};
   const daemon::ReservationRecord reservation{counting_from(0x10), {region}, 0x11};
   const daemon::RemovedNamesRecord removed{{{stable_hash("name"), 0x31}}, 0x32};
+  daemon::ReservationRecord for_copy = reservation;
+  for_copy.copy = {.due = 0x41, .wakes = "woken", .victims = {"victim"}};
+  const daemon::EntryRecord tiered{
+      .current = {.version = 0x51},
+      .nbytes = 0x52,
+      .owner = {},
+      .tier = {.evictable = true,
+               .evictions = 0x53,
+               .evicted_from = region,
+               .spare = {{.version = 0x54, .id = counting_from(0x60), .moves = 0x55}},
+               .spares_moves = 0x56}};
+  const daemon::EvictionsRecord evictions{.kind = DeviceKind::cuda,
+                                          .device_uuid = counting_from(0x70),
+                                          .entries = 0x71,
+                                          .spares = 0x72};
   GoldenRecords golden = expect_golden("ledger", 2,
                                        {{"reservation/", daemon::encode_record(reservation)},
+                                        {"reservation/copy", daemon::encode_record(for_copy)},
+                                        {"entry/tiered", daemon::encode_record(tiered)},
+                                        {"evictions/", daemon::encode_record(evictions)},
                                         {"removed/", daemon::encode_record(removed)}});
   for (const auto& [key, bytes] : golden) {
-    const std::vector fds(key == "removed/" ? 0 : 1, os::share(os::make_memfd("golden", 1)));
+    const std::vector fds(key.starts_with("reservation/") ? 1 : 0,
+                          os::share(os::make_memfd("golden", 1)));
     EXPECT_EQ(daemon::check_records({{key, {bytes, fds}}}), daemon::HandoverFormat::any_records);
   }
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "daemon/entries/version_table.hpp"
+#include "daemon/entries/evictor.hpp"
 
 namespace tensorshm::test {
 
@@ -15,6 +15,8 @@ struct ServerParts {
   daemon::Context context;
   daemon::Catalog catalog{state};
   daemon::VersionTable versions{context};
+  daemon::Tiers tiers{state, catalog, versions};
+  daemon::Evictor evictor{context, tiers, versions};
 };
 
 }  // namespace tensorshm::test

@@ -6,7 +6,7 @@
 #include "protocol/channel_messages.hpp"
 #include "protocol/frame.hpp"
 #include "protocol/group_messages.hpp"
-#include "protocol/memory_messages.hpp"
+#include "protocol/tier_messages.hpp"
 
 namespace tensorshm::fuzz {
 namespace {
@@ -48,6 +48,24 @@ protocol::Publish sample_publish() {
           .moved_from = counting_from(0x90),
           .if_opens = 5,
           .waits_for_freeing = false};
+}
+
+protocol::Reserve sample_reserve() {
+  return {.id = counting_from(0xA0),
+          .regions = {sample_region()},
+          .purpose = protocol::Reserve::Purpose::wake,
+          .name = "entry",
+          .overhead_bytes = 1,
+          .timeout_milliseconds = 2,
+          .free = {{{.kind = DeviceKind::hip, .device_uuid = counting_from(0x30), .bytes = 3}}}};
+}
+
+protocol::Tier sample_tier() {
+  return {.last_used_nanoseconds = 1,
+          .evictable = true,
+          .evictions = 2,
+          .evicted_from = sample_region(),
+          .spare = {Region{.bytes = 3, .segment_bytes = 4}}};
 }
 
 protocol::Status::Reply sample_status() {
@@ -188,10 +206,23 @@ std::vector<SampleMessage> samples_of(protocol::Type type) {  // NOLINT(*-functi
     case Type::features:
       return round_trip("features", Features{}, {.names = {"first", "second"}});
     case Type::reserve:
-      return round_trip("reserve", Reserve{.id = id, .regions = {sample_region()}});
+      return round_trip("reserve", sample_reserve(),
+                        {.step = Reserve::Step::copy,
+                         .regions = {sample_region()},
+                         .name = "victim",
+                         .found = current});
     case Type::usage:
-      return round_trip("usage", Usage{.waits_for_freeing = true},
-                        {.devices = {{DeviceKind::cuda, id, 5, 6}}, .limit_of_each_gpu = 7});
+      return round_trip(
+          "usage", Usage{.waits_for_freeing = true},
+          {.devices = {{DeviceKind::cuda, id, 5, 6, 8, 9, 10}}, .limit_of_each_gpu = 7});
+    case Type::place:
+      return round_trip("place", Place{.publish = sample_publish(), .placing = Placing::spare},
+                        {.placed = current});
+    case Type::park:
+      return round_trip("park", Park{.name = "entry"}, {.is_parked = true});
+    case Type::list_tiers:
+      return round_trip("list_tiers", ListTiers{{.prefix = "e"}},
+                        {.page = {}, .tiers = {sample_tier()}});
     case Type::get_held:
       return round_trip("get_held", GetHeld{.name = "entry", .id = id},
                         {.found = {.version = 2, .id = id, .latest = 3, .moves = 4}});

@@ -8,7 +8,7 @@ from support.system import ROOT
 
 LOW = ["core", "os", "protocol"]
 DAEMON = ["daemon/failover", "daemon/memory", "daemon/server", "daemon/members"]
-CLIENT = ["backend", "memory", "client", "formats"]
+CLIENT = ["backend", "memory", "client", "formats", "tiers"]
 FEATURES = ["daemon/entries", "daemon/channels", "daemon/groups"]
 SIBLINGS = ["ipc", "store", "channel", "group"]
 

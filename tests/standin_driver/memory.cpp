@@ -273,9 +273,13 @@ CUresult cuMemFree(CUdeviceptr base) {
   });
 }
 
-CUresult cuMemHostRegister(void* pointer, size_t bytes, unsigned /*flags*/) {
+CUresult cuMemHostRegister(void* pointer, size_t bytes, unsigned flags) {
   return enter(Needs::context, [&](Lock&) {
     const auto base = reinterpret_cast<CUdeviceptr>(pointer);
+    if ((flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0) {
+      if (lacks("read-only-pins")) return CUDA_ERROR_NOT_SUPPORTED;
+      ++state().counts["read-only pins"];
+    }
     if (is_inside(state().pinned, base)) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
     state().pinned[base] = bytes;
     return CUDA_SUCCESS;

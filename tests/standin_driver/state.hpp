@@ -100,7 +100,7 @@ State& state();
 /// Whether STANDIN_LACKS lists it: "export", "import" (which then gives zeros), "sharing" (the
 /// same, but only in a process that has exported nothing), "peer-access", "peer-grants" (the
 /// devices say that they are peers, and are refused access), "rdma", "capable-memory" (it is
-/// declared, and then refused), "stream-writes" or "stream-waits".
+/// declared, and then refused), "read-only-pins", "stream-writes" or "stream-waits".
 bool lacks(std::string_view feature);
 
 /// Whether one device may be given access to another's memory.

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <thread>
 
+#include "backend/batch.hpp"
 #include "backend/signal.hpp"
 #include "backend/transfer.hpp"
 #include "state.hpp"
@@ -97,6 +98,14 @@ void copy_strided(CUcontext context, CUdeviceptr to, const tensorshm::StridedSou
   }
 }
 
+void copy_batch(CUcontext context, const tensorshm::CopyBatch& batch) {
+  for (const tensorshm::Copy& copy : std::span(batch.copies, batch.count)) {
+    const auto to = reinterpret_cast<CUdeviceptr>(copy.to);
+    if (to % 16 != 0) throw Fault();
+    move_bytes({context, to}, {context, reinterpret_cast<CUdeviceptr>(copy.from)}, copy.bytes);
+  }
+}
+
 std::span<unsigned> words_at(CUcontext context, CUdeviceptr address, unsigned count, bool write) {
   const Window window = reach(context, address, count * sizeof(unsigned), write, false);
   if (window.bytes != count * sizeof(unsigned)) throw Fault();
@@ -158,6 +167,9 @@ std::function<void()> twin_of(std::string_view entry, CUcontext context, void** 
   if (entry.starts_with(".entry transfer")) {
     return [=, it = *static_cast<tensorshm::Transfer*>(arguments[0])] { transfer(context, it); };
   }
+  if (entry.starts_with(".entry copy_batch")) {
+    return [=, it = *static_cast<tensorshm::CopyBatch*>(arguments[0])] { copy_batch(context, it); };
+  }
   const auto first = *static_cast<CUdeviceptr*>(arguments[0]);
   if (entry.starts_with(".entry write_byte")) {
     return [=] { *reach(context, first, 1, true, false).data = 1; };
@@ -187,6 +199,13 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
   return enter(Needs::context, [&](Lock& lock) {
     const Side out = side_of_copy(resolve(stream)->context, to);
     const Side in = side_of_copy(resolve(stream)->context, from);
+    for (const Side& side : {out, in}) {
+      const auto after = state().pinned.upper_bound(side.address);
+      if (is_inside(state().pinned, side.address) &&
+          side.address + bytes > std::prev(after)->first + std::prev(after)->second) {
+        return CUDA_ERROR_INVALID_VALUE;
+      }
+    }
     launch(stream, [=] { move_bytes(out, in, bytes); });
     for (const Side& side : {out, in}) {
       const bool pageable = side.on_host && !is_inside(state().pinned, side.address);

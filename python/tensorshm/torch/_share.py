@@ -28,13 +28,15 @@ def share(
     device: Any = None,
     private: str | Iterable[str] = (),
     timeout: float | None = None,
+    evictable: bool = False,
 ) -> _Value:
     """What `make()` returns, over tensors that every caller on the host shares.
 
     The first caller runs `make`. The others wait for it, for `timeout` at most, and get an equal
     object. Another `key`, or another version of a package whose classes are in the object, makes it
     anew. Tensors keep their devices unless `device` is given. Those whose keys match a `private`
-    glob pattern are cloned, so they can be written to.
+    glob pattern are cloned, so they can be written to. An `evictable` entry gives way once no
+    caller has its object any more.
     """
     if not callable(make) or isinstance(make, torch.nn.Module):
         raise InvalidArgument(
@@ -63,6 +65,7 @@ def share(
                     key=key,
                     device_for=lambda tensor: device or str(tensor.device),
                     private=is_private,
+                    evictable=evictable,
                 )
                 if obstacle:
                     _warn(name, obstacle)

@@ -135,6 +135,7 @@ def publish(
     private: Callable[[str], bool] = lambda key: False,
     metadata: Mapping[str, str] | None = None,
     obstacle: str | None = None,
+    evictable: bool = False,
 ) -> str | None:
     """Publishes the object, and swaps the shared tensors into it. Gives why it has no pickle."""
     if any(device_for(tensor) != "cpu" for tensor in graph.tensors.values()):
@@ -166,7 +167,8 @@ def publish(
         )
 
     def put() -> int:
-        return _put(store, name, tensors, devices, storages, metadata, _mark_for(pickled.data))
+        mark = _mark_for(pickled.data)
+        return _put(store, name, tensors, devices, storages, metadata, mark, evictable)
 
     is_on_gpu = any(tensor.is_cuda for tensor in own.values())
     if is_on_gpu:
@@ -206,6 +208,7 @@ def _put(
     storages: list[list[str]],
     metadata: Mapping[str, str] | None = None,
     mark: str = "",
+    evictable: bool = False,
 ) -> int:
     """With no mark, the entry is transient."""
     for gpu in {it.device for it in tensors.values() if getattr(it, "is_cuda", False)}:
@@ -216,7 +219,7 @@ def _put(
         name,
         borrowed.keys,
         borrowed.sources,
-        put_options(None, metadata, transient=not mark, keep_views=True),
+        put_options(None, metadata, transient=not mark, keep_views=True, evictable=evictable),
         borrowed.stream,
         [numbers.get(key, 0) for key in tensors],
         [devices[key] for key in tensors],

@@ -222,10 +222,11 @@ class CudaCalls final : public gpu::Calls {
                                    CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
   }
   Status close_raw(void* base) override { return api_.cuIpcCloseMemHandle(address(base)); }
-  Status register_host(Range range, bool mapped) override {
-    return api_.cuMemHostRegister(
-        range.data(), range.size(),
-        CU_MEMHOSTREGISTER_PORTABLE | (mapped ? CU_MEMHOSTREGISTER_DEVICEMAP : 0));
+  Status register_host(Range range, gpu::HostUse use) override {
+    const unsigned flags = CU_MEMHOSTREGISTER_PORTABLE |
+                           (use == gpu::HostUse::kernels ? CU_MEMHOSTREGISTER_DEVICEMAP : 0) |
+                           (use == gpu::HostUse::reading ? CU_MEMHOSTREGISTER_READ_ONLY : 0);
+    return api_.cuMemHostRegister(range.data(), range.size(), flags);
   }
   Status unregister_host(void* base) override { return api_.cuMemHostUnregister(base); }
   Status host_on_device(void* host, void*& out) override {

@@ -24,6 +24,9 @@ enum class Fault : std::uint8_t {
 /// The kernels that are loaded together.
 enum class Module : std::uint8_t { copies, groups };
 
+/// What host memory is registered for: copies, copies from a read-only mapping, or kernels too.
+enum class HostUse : std::uint8_t { copies, reading, kernels };
+
 struct PointerFacts {
   enum class Kind : std::uint8_t { unknown, host, device, managed };
   Kind kind = Kind::unknown;
@@ -118,7 +121,7 @@ class Calls {
   virtual Status export_raw(const void* base, RawHandle& out) = 0;
   virtual Status open_raw(const RawHandle& handle, void*& out) = 0;
   virtual Status close_raw(void* base) = 0;
-  virtual Status register_host(Range range, bool mapped) = 0;
+  virtual Status register_host(Range range, HostUse use) = 0;
   virtual Status unregister_host(void* base) = 0;
   virtual Status host_on_device(void* host, void*& out) = 0;
 

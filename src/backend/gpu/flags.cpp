@@ -22,7 +22,8 @@ class GpuFlags final : public Job<Flags> {
   void attach(Range pages) override {
     const Scope scope(gpu_);
     flag_support();  // Now, so that no message has to wait for it.
-    calls_.check(calls_.register_host(pages, true), "give the GPU access to shared flags");
+    calls_.check(calls_.register_host(pages, HostUse::kernels),
+                 "give the GPU access to shared flags");
   }
 
   // Left registered, these addresses could never be registered again.
@@ -77,8 +78,9 @@ class GpuFlags final : public Job<Flags> {
     if (trial_flags_ == nullptr) {
       // It stays registered, since undoing that would wait for the whole GPU.
       auto page = std::make_unique<FlagPage>();
-      calls_.check(calls_.register_host(std::as_writable_bytes(std::span(page->words)), true),
-                   action);
+      calls_.check(
+          calls_.register_host(std::as_writable_bytes(std::span(page->words)), HostUse::kernels),
+          action);
       trial_flags_ = std::move(page);
     }
     auto* const words = static_cast<std::uint32_t*>(on_device(trial_flags_->words.data()));

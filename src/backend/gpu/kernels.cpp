@@ -21,6 +21,16 @@ class GpuKernels final : public Job<Kernels> {
     calls_.check(calls_.copy(stream, to, from, bytes), "copy on the GPU");
   }
 
+  void copy_batch(StreamRef stream, std::span<const Copy> copies) override {
+    for (CopyBatch batch{}; !copies.empty(); copies = copies.subspan(batch.count)) {
+      batch.count = static_cast<int>(std::min<std::size_t>(copies.size(), CopyBatch::max_copies));
+      std::copy_n(copies.begin(), batch.count, batch.copies);
+      void* argument = &batch;
+      launch(stream, Module::copies, "copy_batch",
+             most_threads * batch.count * CopyBatch::blocks_for_each, &argument);
+    }
+  }
+
   void copy_to_peer(StreamRef stream, Device peer, void* to, const void* from,
                     std::uint64_t bytes) override {
     if (peer.kind != gpu_.device().kind) {
@@ -48,10 +58,12 @@ class GpuKernels final : public Job<Kernels> {
   }
 
  private:
+  static constexpr long long most_threads = 256;
+
   void launch(StreamRef stream, Module module, const char* name, long long words,
               void** arguments) {
     constexpr long long most_blocks = 1 << 16;
-    const long long threads = std::clamp(words, 1LL, 256LL);
+    const long long threads = std::clamp(words, 1LL, most_threads);
     const long long blocks = std::clamp((words + threads - 1) / threads, 1LL, most_blocks);
     const Scope scope(gpu_);
     calls_.check(calls_.launch(stream, kernel(module, name), blocks, threads, arguments),

@@ -86,6 +86,14 @@ class GpuMemory final : public Job<Memory> {
     gpu_.fail_unless_free(bytes, false);
   }
 
+  std::optional<std::uint64_t> free_bytes() override {
+    const Scope scope(gpu_);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    calls_.check(calls_.memory_info(free, total), "ask how much GPU memory is free");
+    return free;
+  }
+
   Range reserve(std::uint64_t bytes) override {
     const Scope scope(gpu_);
     void* base = nullptr;
@@ -144,9 +152,14 @@ class GpuMemory final : public Job<Memory> {
     gpu_.clean_up([&] { calls_.unmap(range); });
   }
 
-  void pin(Range range) override {
+  void pin(Range range, Access access) override {
     const Scope scope(gpu_);
-    calls_.check(calls_.register_host(range, false), "pin host memory");
+    const HostUse use = access == Access::write ? HostUse::copies : HostUse::reading;
+    calls_.check(calls_.register_host(range, use), "pin host memory");
+  }
+
+  void unpin(Range range) noexcept override {
+    gpu_.clean_up([&] { calls_.unregister_host(range.data()); });
   }
 
  private:

@@ -172,10 +172,12 @@ class HipCalls final : public gpu::Calls {
     return quiet(api_.hipIpcOpenMemHandle(&out, raw, 0));
   }
   Status close_raw(void* base) override { return quiet(api_.hipIpcCloseMemHandle(base)); }
-  Status register_host(Range range, bool mapped) override {
-    return quiet(
-        api_.hipHostRegister(range.data(), range.size(),
-                             hipHostRegisterPortable | (mapped ? hipHostRegisterMapped : 0)));
+  Status register_host(Range range, gpu::HostUse use) override {
+    constexpr unsigned read_only = 0x8;  // hipHostRegisterReadOnly, which older headers lack.
+    const unsigned flags = hipHostRegisterPortable |
+                           (use == gpu::HostUse::kernels ? hipHostRegisterMapped : 0) |
+                           (use == gpu::HostUse::reading ? read_only : 0);
+    return quiet(api_.hipHostRegister(range.data(), range.size(), flags));
   }
   Status unregister_host(void* base) override { return quiet(api_.hipHostUnregister(base)); }
   Status host_on_device(void* host, void*& out) override {

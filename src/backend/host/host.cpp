@@ -9,6 +9,7 @@
 #include "backend/gather.hpp"
 #include "core/fail.hpp"
 #include "os/host_memory.hpp"
+#include "os/huge_pages.hpp"
 #include "os/memfd.hpp"
 #include "os/system_error.hpp"
 
@@ -20,13 +21,12 @@ class HostMemory final : public Memory {
   std::uint64_t granularity_bytes() override { return ::sysconf(_SC_PAGESIZE); }
   bool can_export() override { return true; }
   void check_room(std::uint64_t bytes) override { os::check_host_room(bytes); }
-
-  Range reserve(std::uint64_t bytes) override {
-    void* base =
-        ::mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (base == MAP_FAILED) os::throw_errno("reserve addresses for host memory");
-    return {static_cast<std::byte*>(base), bytes};
+  std::optional<std::uint64_t> free_bytes() override {
+    const std::optional<os::HostRoom> room = os::find_host_room();
+    return room ? std::optional(room->bytes) : std::nullopt;
   }
+
+  Range reserve(std::uint64_t bytes) override { return os::reserve_addresses(bytes); }
   void unreserve(Range range) noexcept override { ::munmap(range.data(), range.size()); }
 
   os::Fd create(Range range) override {
@@ -77,6 +77,9 @@ class HostKernels final : public Kernels {
   void zero(StreamRef /*stream*/, Range /*range*/) override {}  // A new memfd reads as zeros.
   void copy(StreamRef /*stream*/, void* to, const void* from, std::uint64_t bytes) override {
     std::memcpy(to, from, bytes);
+  }
+  void copy_batch(StreamRef stream, std::span<const Copy> copies) override {
+    for (const Copy& it : copies) copy(stream, it.to, it.from, it.bytes);
   }
   void copy_to_peer(StreamRef stream, Device /*peer*/, void* to, const void* from,
                     std::uint64_t bytes) override {

@@ -20,11 +20,14 @@ struct Arguments {
   bool json = false;
   bool force = false;
   bool detach = false;
+  bool keep = false;
+  bool evictable = false;
   std::string name;
   std::vector<std::string> names;
   std::optional<std::string> tensor;
   std::string path;
   std::string device;
+  std::string size;
   std::string shm_name;
   std::string dtype;
   Dims shape;
@@ -36,6 +39,9 @@ struct Arguments {
 
 int run_load(const Arguments& arguments);
 int run_ls(const Arguments& arguments);
+int run_info(const Arguments& arguments);
+int run_usage(const Arguments& arguments);
+int run_make_room(const Arguments& arguments);
 int run_show(const Arguments& arguments);
 int run_save(const Arguments& arguments);
 int run_move(const Arguments& arguments);

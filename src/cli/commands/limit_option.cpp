@@ -13,7 +13,16 @@
 namespace tensorshm::cli {
 namespace {
 
-/// As in Kubernetes: G and GB are powers of ten, Gi and GiB powers of two.
+std::pair<Device, std::uint64_t> parse_limit(const std::string& text) {
+  const std::size_t equals = text.find('=');
+  if (equals == std::string::npos) {
+    fail<InvalidArgument>("{} is no limit; write DEVICE=SIZE, as in cuda:0=40GiB", quote(text));
+  }
+  return {parse_device(text.substr(0, equals)), parse_size(text.substr(equals + 1))};
+}
+
+}  // namespace
+
 std::uint64_t parse_size(const std::string& text) {
   char* end = nullptr;
   double bytes = std::strtod(text.c_str(), &end);
@@ -32,16 +41,6 @@ std::uint64_t parse_size(const std::string& text) {
   }
   return static_cast<std::uint64_t>(bytes);
 }
-
-std::pair<Device, std::uint64_t> parse_limit(const std::string& text) {
-  const std::size_t equals = text.find('=');
-  if (equals == std::string::npos) {
-    fail<InvalidArgument>("{} is no limit; write DEVICE=SIZE, as in cuda:0=40GiB", quote(text));
-  }
-  return {parse_device(text.substr(0, equals)), parse_size(text.substr(equals + 1))};
-}
-
-}  // namespace
 
 void check_limit(const std::string& text) { parse_limit(text); }
 

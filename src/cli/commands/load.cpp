@@ -65,16 +65,18 @@ int run_load(const Arguments& arguments) {
   std::uint64_t bytes = 0;
   std::uint64_t version = 0;
   if (formats::find_foreign(arguments.path)) {
-    if (!load_with_python(store, name, arguments.path, device)) return 1;
+    if (!load_with_python(store, name, arguments.path, device, arguments.evictable)) return 1;
     for (const EntryInfo& info : store.list(name)) {
       if (info.name == name) std::tie(version, bytes) = std::pair(info.version, info.nbytes);
     }
   } else {
     ProgressBar bar;
-    version = load(store, name, arguments.path, {.device = device}, [&](auto done, auto total) {
-      bytes = total;
-      bar.update(done, total);
-    });
+    version =
+        load(store, name, arguments.path, {.device = device, .evictable = arguments.evictable},
+             [&](auto done, auto total) {
+               bytes = total;
+               bar.update(done, total);
+             });
   }
   fmt::print("loaded {} version {}: {} on {} in {:.2f} s\n", quote(name), version,
              format_bytes(bytes), to_string(device), Seconds(os::Clock::now() - start).count());

@@ -1,8 +1,8 @@
-#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include "cli/commands/commands.hpp"
 #include "cli/terminal/channel_table.hpp"
+#include "cli/terminal/entry_table.hpp"
 #include "cli/terminal/group_table.hpp"
 #include "cli/terminal/output.hpp"
 #include "client/reports.hpp"
@@ -10,32 +10,6 @@
 #include "store/listing.hpp"
 
 namespace tensorshm::cli {
-namespace {
-
-Json version_as_json(const ListedVersion& listed) {
-  const EntryInfo& info = listed.info;
-  Json holders = Json::array();
-  for (const Holder& holder : info.holders) {
-    holders.push_back({{"pid", holder.pid}, {"command", holder.command}});
-  }
-  return {{"name", info.name},       {"kind", "entry"},
-          {"version", info.version}, {"current", listed.current},
-          {"nbytes", info.nbytes},   {"tensor_count", info.tensor_count},
-          {"devices", info.devices}, {"metadata", to_json(info.metadata)},
-          {"holders", holders}};
-}
-
-Row version_as_row(const ListedVersion& listed) {
-  const EntryInfo& info = listed.info;
-  return {info.name,
-          fmt::format("{}{}", info.version, listed.current ? "" : " (old)"),
-          std::to_string(info.tensor_count),
-          format_bytes(info.nbytes),
-          fmt::format("{}", fmt::join(info.devices, ",")),
-          describe_processes(info.holders)};
-}
-
-}  // namespace
 
 int run_ls(const Arguments& arguments) {
   std::vector<ListedVersion> versions;
@@ -58,8 +32,7 @@ int run_ls(const Arguments& arguments) {
     print_json(document);
     return 0;
   }
-  std::vector<Row> rows{{"NAME", "VERSION", "TENSORS", "SIZE", "DEVICE", "HOLDERS"}};
-  for (const ListedVersion& listed : versions) rows.push_back(version_as_row(listed));
+  const std::vector<Row> rows = versions_as_rows(versions);
   std::vector tables{rows, channels_as_rows(channels), groups_as_rows(groups)};
   std::erase_if(tables, [](const auto& table) { return table.size() == 1; });
   if (tables.empty()) print_table(rows);

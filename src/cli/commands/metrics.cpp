@@ -64,11 +64,19 @@ void expose_daemon(Exposition& out, const Survey& survey) {
     }
     out.add("memory_used_bytes", "Memory that counts against a limit.", labels,
             memory.counted_bytes());
-    if (memory.limit_bytes)
+    if (memory.account.limit_bytes)
       out.add("memory_limit_bytes", "The most that the store may hold.", labels,
-              *memory.limit_bytes);
+              *memory.account.limit_bytes);
+    out.add("memory_evictable_bytes", "Memory that could give way now.", labels,
+            memory.account.evictable_bytes);
+    out.add("evictions_total", "Entries that have given way.", labels, memory.account.evictions);
+    if (memory.sample.kind == DeviceKind::cpu) {
+      out.add("dropped_spares_total", "Spares that have given way.", {},
+              memory.account.dropped_spares);
+    }
     labels.emplace_back();
     for (const auto& [use, bytes] : {std::pair{"entries", memory.entry_bytes},
+                                     {"spares", memory.spare_bytes},
                                      {"old_versions", memory.old_bytes},
                                      {"channels", memory.channel_bytes},
                                      {"other", memory.other_bytes}}) {
@@ -86,6 +94,14 @@ void expose_version(Exposition& out, const ListedVersion& listed) {
     out.add("entry_bytes", "The size of its tensors.", name, info.nbytes);
     out.add("entry_tensors", "How many tensors it has.", name, info.tensor_count);
     out.add("entry_holders", "Processes that hold it.", name, info.holders.size());
+    out.add("entry_spares", "How many spares it has.", name, info.spares.size());
+    out.add("entry_last_used_timestamp_seconds", "When it was last used.", name,
+            std::chrono::system_clock::to_time_t(info.last_used));
+  }
+  if (info.evictable) {
+    out.add("entry_evicted", "Whether it waits on the host.", name, info.evicted_from ? 1 : 0);
+    out.add("entry_evictions_total", "How often this version has left its GPU.", name,
+            listed.evictions);
   }
   // Zero for an entry with none, so that a graph shows when they have gone.
   const std::uint64_t old = listed.current ? 0 : 1;

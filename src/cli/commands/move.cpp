@@ -3,7 +3,8 @@
 namespace tensorshm::cli {
 
 int run_move(const Arguments& arguments) {
-  connect_to_find(arguments, arguments.name).move(arguments.name, parse_device(arguments.device));
+  connect_to_find(arguments, arguments.name)
+      .move(arguments.name, parse_device(arguments.device), {arguments.keep});
   return 0;
 }
 

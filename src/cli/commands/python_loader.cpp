@@ -17,14 +17,14 @@ namespace {
 constexpr const char* load_script = R"(
 import sys
 sys.path = [it for it in sys.path if it]
-beside_program, directory, name, path, device = sys.argv[1:]
+beside_program, directory, name, path, device, evictable = sys.argv[1:]
 sys.path += filter(None, [beside_program])
 try:
     import tensorshm
 except ImportError:
     sys.exit(f"tensorshm: this file takes the Python package to read, which {sys.executable} lacks")
 try:
-    tensorshm.connect(directory).load(name, path, device=device)
+    tensorshm.connect(directory).load(name, path, device=device, evictable=evictable)
 except tensorshm.Error as error:
     sys.exit(f"tensorshm: {error}")
 except KeyboardInterrupt:
@@ -49,9 +49,10 @@ std::string site_of_package() {
 }  // namespace
 
 bool load_with_python(const Store& store, const std::string& name, const std::string& path,
-                      Device device) {
-  std::array<std::string, 8> words{find_python(),     "-c", load_script, site_of_package(),
-                                   store.directory(), name, path,        to_string(device)};
+                      Device device, bool evictable) {
+  std::array<std::string, 9> words{find_python(),         "-c", load_script, site_of_package(),
+                                   store.directory(),     name, path,        to_string(device),
+                                   evictable ? "yes" : ""};
   std::array<char*, words.size() + 1> argv{};
   for (std::size_t i = 0; i < words.size(); ++i) argv[i] = words[i].data();
   pid_t child = 0;

@@ -7,6 +7,7 @@
 #include "formats/checkpoint.hpp"
 #include "formats/json.hpp"
 #include "ipc/handles.hpp"
+#include "store/entry.hpp"
 
 namespace tensorshm::cli {
 namespace {
@@ -102,7 +103,7 @@ int run_show(const Arguments& arguments) {
     show_tensor(arguments.shm_name, open_named(arguments), {}, arguments.json);
     return 0;
   }
-  const Entry entry = connect_to_find(arguments, arguments.name).get(arguments.name);
+  const Entry entry = open_where_it_is(connect_to_find(arguments, arguments.name), arguments.name);
   if (arguments.tensor) {
     show_tensor(*arguments.tensor, entry[*arguments.tensor], guessed_aliases(entry),
                 arguments.json);

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "cli/commands/commands.hpp"
+#include "cli/terminal/entry_table.hpp"
 #include "cli/terminal/fitted_table.hpp"
 #include "cli/terminal/group_table.hpp"
 #include "cli/terminal/memory_bars.hpp"
@@ -21,19 +22,23 @@ FittedTable version_table(const std::vector<ListedVersion>& versions, bool curre
   using enum FittedTable::Kind;
   FittedTable table{{{current ? "ENTRY" : "OLD VERSION OF", name},
                      {"VERSION", number, 2},
-                     {"TENSORS", number, 4},
+                     {"TENSORS", number, 5},
                      {"SIZE"},
                      {"DEVICE", text, 3},
                      {current ? "HOLDERS" : "PINNED BY", text, current ? 1 : 0}}};
-  std::vector<const EntryInfo*> order;
-  for (const ListedVersion& listed : versions) order.push_back(&listed.info);
-  std::ranges::sort(order, [](const EntryInfo* a, const EntryInfo* b) {
-    return std::tie(b->nbytes, a->name, a->version) < std::tie(a->nbytes, b->name, b->version);
-  });
-  for (const EntryInfo* info : order) {
-    table.rows.push_back({info->name, std::to_string(info->version),
-                          std::to_string(info->tensor_count), format_bytes(info->nbytes),
-                          or_dash(info->devices), describe_processes(info->holders)});
+  const bool with_tiers = has_tiers(versions);
+  for (std::size_t i = 0; with_tiers && i < tier_titles.size(); ++i)
+    table.columns.insert(table.columns.end() - 1, {tier_titles[i], i == 0 ? text : number, 4});
+  std::vector<const ListedVersion*> order;
+  for (const ListedVersion& listed : versions) order.push_back(&listed);
+  std::ranges::stable_sort(order, std::greater(), [](auto* it) { return it->info.nbytes; });
+  for (const ListedVersion* listed : order) {
+    const EntryInfo& info = listed->info;
+    Row& row = table.rows.emplace_back(Row{info.name, std::to_string(info.version),
+                                           std::to_string(info.tensor_count),
+                                           format_bytes(info.nbytes), describe_place(info)});
+    if (with_tiers) std::ranges::move(tier_cells(*listed), std::back_inserter(row));
+    row.push_back(describe_processes(info.holders));
   }
   return table;
 }

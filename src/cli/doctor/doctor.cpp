@@ -14,6 +14,7 @@
 #include "cli/doctor/trials.hpp"
 #include "cli/terminal/output.hpp"
 #include "client/client.hpp"
+#include "os/huge_pages.hpp"
 #include "os/system_error.hpp"
 #include "protocol/directory.hpp"
 
@@ -109,6 +110,19 @@ void check_descriptors(Findings& findings) {
       most < plenty ? "Raise `ulimit -Hn`, or LimitNOFILE= in a service unit." : "");
 }
 
+void check_huge_pages(Findings& findings) {
+  const int refusal = os::try_huge_page();
+  if (refusal == 0)
+    return findings.add(Verdict::ok, "host pages", "huge, for entries of 2 MiB or more");
+  findings.add(
+      Verdict::note, "host pages",
+      fmt::format("small, since the kernel refuses huge ones ({})", std::strerror(refusal)),
+      refusal == EINVAL
+          ? "Copies to the host are slower. They need Linux 6.1, and transparent huge "
+            "pages that neither shmem_enabled=deny nor the process has turned off."
+          : "Copies to the host are slower until more of its memory is free.");
+}
+
 void add_gpus(Findings& findings, DeviceKind kind, std::vector<Device>& devices,
               std::string_view remedy) {
   try {
@@ -200,6 +214,7 @@ int run_doctor(const Arguments& arguments) {
                fmt::format("release {}, protocol {}", TENSORSHM_RELEASE, protocol::version));
   check_store(findings, arguments);
   check_descriptors(findings);
+  check_huge_pages(findings);
   try {
     const ScratchStore can_be_made;
   } catch (const std::exception& error) {

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <span>
 
 #include "cli/terminal/fitted_table.hpp"
 #include "core/text.hpp"
@@ -20,11 +19,13 @@ struct BarPart {
   const char* title;
   char mark;
   int colour;
+  bool is_always_shown = true;
 };
-constexpr std::array<BarPart, 4> bar_parts{{{&DeviceMemory::entry_bytes, "ENTRIES", '#', 32},
+constexpr std::array<BarPart, 5> bar_parts{{{&DeviceMemory::entry_bytes, "ENTRIES", '#', 32},
+                                            {&DeviceMemory::spare_bytes, "SPARES", '~', 34, false},
                                             {&DeviceMemory::old_bytes, "OLD", '!', 31},
                                             {&DeviceMemory::channel_bytes, "CHANNELS", '=', 36},
-                                            {&DeviceMemory::other_bytes, "OTHER", '+', 33}}};
+                                            {&DeviceMemory::other_bytes, "OTHER", '+', 33, false}}};
 
 /// All of the device's memory, or 0 if that is not known.
 std::uint64_t size_of_device(const Region& region) {
@@ -61,10 +62,12 @@ std::vector<std::string> draw_memory_bars(const std::vector<DeviceMemory>& devic
                                           bool coloured) {
   using enum FittedTable::Kind;
   FittedTable table{{{"DEVICE", text}}};
-  const bool has_other = std::ranges::any_of(devices, &DeviceMemory::other_bytes);
   const bool has_limit = std::ranges::any_of(
-      devices, [](const DeviceMemory& it) { return it.limit_bytes.has_value(); });
-  const std::span parts = std::span(bar_parts).first(bar_parts.size() - (has_other ? 0 : 1));
+      devices, [](const DeviceMemory& it) { return it.account.limit_bytes.has_value(); });
+  std::vector<BarPart> parts;
+  std::ranges::copy_if(bar_parts, std::back_inserter(parts), [&](const BarPart& part) {
+    return part.is_always_shown || std::ranges::any_of(devices, part.bytes);
+  });
   for (const BarPart& part : parts) {
     table.columns.push_back({fmt::format("{} {}", part.mark, part.title), number, 2});
   }
@@ -75,12 +78,13 @@ std::vector<std::string> draw_memory_bars(const std::vector<DeviceMemory>& devic
   std::uint64_t fullest_bytes = 0;  // It stands in for a size that is not known.
   for (const DeviceMemory& memory : devices) {
     const std::uint64_t size_bytes = size_of_device(memory.sample);
-    if (sizes.emplace_back(memory.limit_bytes.value_or(size_bytes)) == 0)
+    if (sizes.emplace_back(memory.account.limit_bytes.value_or(size_bytes)) == 0)
       fullest_bytes = std::max(fullest_bytes, memory.used_bytes());
     Row& row = table.rows.emplace_back(Row{memory.device});
     for (const BarPart& part : parts) row.push_back(format_bytes(memory.*part.bytes));
     row.push_back(format_bytes(memory.used_bytes()));
-    if (has_limit) row.push_back(memory.limit_bytes ? format_bytes(*memory.limit_bytes) : "-");
+    if (has_limit)
+      row.push_back(memory.account.limit_bytes ? format_bytes(*memory.account.limit_bytes) : "-");
     row.push_back(size_bytes == 0 ? "-" : format_bytes(size_bytes));
   }
 

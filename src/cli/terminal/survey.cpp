@@ -31,6 +31,12 @@ std::vector<DeviceMemory> add_up_memory(const Survey& survey, const protocol::Us
     }
   };
   count(survey.entries, &DeviceMemory::entry_bytes);
+  for (const ListedVersion& listed : survey.entries) {
+    for (const Region& region : listed.spare) {
+      counted.insert(region.id);  // One that is held is listed as an old version too.
+      device_with(region).spare_bytes += region.bytes;
+    }
+  }
   count(survey.old_versions, &DeviceMemory::old_bytes);
   for (const ListedChannel& listed : survey.channels) {
     for (const Region& region : listed.report.regions) {
@@ -40,7 +46,7 @@ std::vector<DeviceMemory> add_up_memory(const Survey& survey, const protocol::Us
   for (const protocol::DeviceUsage& account : usage.devices) {
     DeviceMemory& device = device_with({.kind = account.kind, .device_uuid = account.device_uuid});
     device.other_bytes = account.used_bytes - std::min(account.used_bytes, device.counted_bytes());
-    device.limit_bytes = account.limit_bytes;
+    device.account = account;
   }
 
   std::vector<DeviceMemory> memory;

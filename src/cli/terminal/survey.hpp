@@ -5,6 +5,7 @@
 
 #include "cli/terminal/channel_table.hpp"
 #include "protocol/group_messages.hpp"
+#include "protocol/memory_messages.hpp"
 #include "store/listing.hpp"
 
 namespace tensorshm::cli {
@@ -15,6 +16,7 @@ struct DeviceMemory {
   Region sample;  ///< Any region on the device.
   std::string device;
   std::uint64_t entry_bytes = 0;
+  std::uint64_t spare_bytes = 0;
   std::uint64_t old_bytes = 0;
   std::uint64_t channel_bytes = 0;
   /// What only the daemon's account knows of: drafts, groups, rings that only receivers keep, and
@@ -22,9 +24,11 @@ struct DeviceMemory {
   std::uint64_t other_bytes = 0;
   /// The part of the entries that is frameworks' own memory, which counts against no limit.
   std::uint64_t foreign_bytes = 0;
-  std::optional<std::uint64_t> limit_bytes{};
+  protocol::DeviceUsage account{};
 
-  std::uint64_t used_bytes() const { return entry_bytes + old_bytes + channel_bytes + other_bytes; }
+  std::uint64_t used_bytes() const {
+    return entry_bytes + spare_bytes + old_bytes + channel_bytes + other_bytes;
+  }
   std::uint64_t counted_bytes() const { return used_bytes() - foreign_bytes; }
 };
 

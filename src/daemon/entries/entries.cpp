@@ -12,6 +12,8 @@ Entries::Entries(Context& context, Connections& connections, StandbyLink& standb
       standby_(standby),
       catalog_(context.state),
       versions_(context),
+      tiers_(context.state, catalog_, versions_),
+      evictor_(context, tiers_, versions_),
       owners_(context.events, context.state, {}, [this](const Id& owner) { on_owner(owner); }) {
   context.names.add(*this);
   context.router.on(*this, &Entries::stat);
@@ -23,6 +25,14 @@ Entries::Entries(Context& context, Connections& connections, StandbyLink& standb
   context.router.on(*this, &Entries::remove);
   context.router.on(*this, &Entries::claim);
   context.router.on(*this, &Entries::list);
+  context.router.on(*this, &Entries::room);
+  context.router.on(*this, &Entries::reserve);
+  context.router.on(*this, &Entries::usage);
+  context.router.offer(protocol::account_feature);
+  context.router.on(*this, &Entries::place);
+  context.router.on(*this, &Entries::park);
+  context.router.on(*this, &Entries::list_tiers);
+  context.router.offer(protocol::tiers_feature);
 }
 
 std::uint64_t Entries::nbytes() const {
@@ -44,13 +54,25 @@ bool Entries::has_news(const protocol::Get& get) {
   return current.version != 0 && current.id != get.known;
 }
 
+std::vector<os::SharedFd> Entries::open(Call& call, const std::string& name,
+                                        protocol::Current& current, bool is_use) {
+  const VersionKey key = VersionKey::of(name, current);
+  std::vector<os::SharedFd> fds = versions_.open(key, call.session.peer());
+  current.opens = versions_.opens(key);
+  if (is_use) versions_.note_use(key);
+  context_.state.commit(ReplicatedState::Wait::no);
+  call.log("opened", name, current.version);
+  return fds;
+}
+
 void Entries::get(Call& call, const protocol::Get& get) {
   protocol::Current current = catalog_.current(get.name);
-  if (!has_news(get)) return call.session.reply(current);
-  const auto fds = versions_.open(VersionKey::of(get.name, current), call.session.peer());
-  current.opens = versions_.opens(VersionKey::of(get.name, current));
-  context_.state.commit(ReplicatedState::Wait::no);
-  call.log("opened", get.name, current.version);
+  if (!has_news(get)) {
+    if (current.version != 0) versions_.note_use(VersionKey::of(get.name, current));
+    return call.session.reply(current);
+  }
+  const auto fds = open(call, get.name, current, true);
+  if (evictor_.must_ask(get.name, os::Clock::now())) current.latest = 0;
   call.session.reply(current, fds);
 }
 
@@ -74,35 +96,48 @@ void Entries::wait(Call& call, const protocol::Wait& wait) {
   });
 }
 
-void Entries::publish(Call& call, const protocol::Publish& publish) {
+template <class Reply>
+void Entries::add_copy(Call& call, const protocol::Place& place) {
+  const protocol::Publish& publish = place.publish;
   // Whatever can fail comes before the catalog changes.
   if (publish.owner) owners_.admit({*publish.owner}, call.take_last_fd());
-  std::optional<VersionTable::VersionState> prepared;
-  if (!catalog_.has_applied(publish.request)) {
-    standby_.require();
-    context_.names.check(publish.name, *this);
-    if (const protocol::Current now = catalog_.current(publish.name);
-        publish.if_opens && now.version != 0 &&
-        versions_.opens(VersionKey::of(publish.name, now)) != publish.if_opens) {
-      fail<Conflict>("{} was opened while it was being moved", quote(publish.name));
-    }
-    prepared = versions_.prepare(publish, catalog_.resolve(publish.sources), std::move(call.fds));
-  }
   const Peer& peer = call.session.peer();
   std::vector<os::SharedFd> lease;
-  if (publish.wants_lease && prepared) lease.push_back(versions_.lease(*prepared, peer));
-  const Catalog::Outcome outcome = catalog_.apply(publish);
-
-  const VersionKey key = VersionKey::of(publish.name, outcome.result);
-  if (prepared) {
-    versions_.add(key, std::move(*prepared));
+  Catalog::Outcome outcome;
+  if (catalog_.has_applied(publish.request)) {
+    outcome = catalog_.apply(publish);
+    const auto key = versions_.find(publish.name, outcome.result.id);
+    if (publish.wants_lease && key) lease.push_back(versions_.lease(*key, peer));
+  } else {
+    standby_.require();
+    context_.names.check(publish.name, *this);
+    const TierRecord* tier = tiers_.find(publish.name);
+    if (publish.if_opens && tier != nullptr &&
+        versions_.opens(tiers_.key_of(publish.name)) != publish.if_opens) {
+      fail<Conflict>("{} was opened while it was being moved", quote(publish.name));
+    }
+    const bool evictable = publish.moved_from ? tier != nullptr && tier->evictable
+                                              : place.placing == protocol::Placing::evictable;
+    VersionTable::VersionState copy = versions_.prepare(publish, catalog_.resolve(publish.sources),
+                                                        std::move(call.fds), evictable);
+    if (publish.wants_lease) lease.push_back(versions_.lease(copy, peer));
+    outcome = tiers_.place(place, std::move(copy));
     context_.reservations.end(publish.id);
-  } else if (publish.wants_lease && versions_.contains(key)) {
-    lease.push_back(versions_.lease(key, peer));
   }
   call.log("published", publish.name, outcome.result.version);
-  answer(call.id, outcome, std::move(lease), publish.waits_for_freeing);
-  connections_.wake(publish.name);
+  const auto reply = [body = Reply{outcome.result}, lease](Session& it) { it.reply(body, lease); };
+  const auto nothing = [](Session& /*it*/) {};
+  conclude(call.id, {versions_.retire(outcome.all_retired()), {publish.name}},
+           publish.waits_for_freeing ? std::function<void(Session&)>(reply) : nothing);
+  if (!publish.waits_for_freeing) reply(call.session);
+}
+
+void Entries::publish(Call& call, const protocol::Publish& publish) {
+  add_copy<protocol::Current>(call, {publish});
+}
+
+void Entries::place(Call& call, const protocol::Place& place) {
+  add_copy<protocol::Place::Reply>(call, place);
 }
 
 void Entries::remove(Call& call, const protocol::Remove& remove) {
@@ -116,8 +151,8 @@ void Entries::remove(Call& call, const protocol::Remove& remove) {
   }
   const Catalog::Outcome outcome = catalog_.apply(remove);
   call.log("removed", remove.name, outcome.result.version);
-  answer(call.id, outcome, {}, true);
-  connections_.wake(remove.name);
+  conclude(call.id, {versions_.retire(outcome.all_retired()), {remove.name}},
+           [removed = outcome.result](Session& it) { it.reply(removed); });
 }
 
 void Entries::claim(Call& call, const protocol::Claim& claim) {
@@ -137,34 +172,33 @@ void Entries::claim(Call& call, const protocol::Claim& claim) {
 
 void Entries::list(Call& call, const protocol::List& list) {
   std::vector<os::SharedFd> manifests;
-  const auto page = versions_.list(list, manifests);
+  const auto page = versions_.list(list, catalog_, manifests);
   call.session.reply(page, manifests);
 }
 
-void Entries::commit_and_free(const std::vector<VersionKey>& retired, std::function<void()> done) {
-  RetiredFds all;
-  for (const VersionKey& key : retired) all.add(versions_.retire(key));
-  context_.state.commit();
-  context_.closer.close(std::move(all), std::move(done));
+void Entries::list_tiers(Call& call, const protocol::ListTiers& list) {
+  std::vector<os::SharedFd> manifests;
+  protocol::ListTiers::Reply reply{versions_.list(list.list, catalog_, manifests)};
+  for (const protocol::Listed& it : reply.page.versions) reply.tiers.push_back(tiers_.describe(it));
+  call.session.reply(reply, manifests);
 }
 
-// With `once_freed`, a caller can count on the memory of a version that nobody holds being free.
-void Entries::answer(SessionId id, const Catalog::Outcome& outcome, std::vector<os::SharedFd> fds,
-                     bool once_freed) {
-  const std::function<void()> reply = [this, id, result = outcome.result, fds = std::move(fds)] {
-    if (Session* session = connections_.find(id)) session->reply(result, fds);
-  };
-  std::vector<VersionKey> retired;
-  if (outcome.retired) retired.push_back(*outcome.retired);
-  commit_and_free(retired, once_freed ? reply : [] {});
-  if (!once_freed) reply();
+void Entries::conclude(SessionId id, Tiers::Aftermath after, std::function<void(Session&)> reply) {
+  context_.state.commit();
+  context_.closer.close(std::move(after.retired), [this, id, reply = std::move(reply)] {
+    if (Session* session = connections_.find(id)) reply(*session);
+  });
+  for (const std::string& name : after.changed_names) connections_.wake(name);
 }
 
 void Entries::on_owner(const Id& owner) {
   if (!owners_.at(owner).has_ended()) return;
   owners_.erase(owner);
   const Catalog::Ending ending = catalog_.end_owner(owner);
-  commit_and_free(ending.retired, [] {});
+  RetiredFds retired = versions_.retire(ending.retired);
+  retired.add(versions_.retire(ending.dropped_spares));
+  context_.state.commit();
+  context_.closer.close(std::move(retired));
   for (const VersionKey& key : ending.retired) {
     os::log([&] { return fmt::format("removed {}, whose owner has ended", quote(key.name)); });
     connections_.wake(key.name);

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "daemon/entries/catalog.hpp"
-#include "daemon/entries/version_table.hpp"
+#include "daemon/entries/evictor.hpp"
 #include "daemon/failover/standby_link.hpp"
 #include "daemon/members/roster.hpp"
 #include "daemon/server/connections.hpp"
@@ -10,7 +9,8 @@
 namespace tensorshm::daemon {
 
 /// Answers the requests about entries, from the catalog and the version table. It also answers
-/// Stat and Remove, which are about a name of any kind.
+/// Stat and Remove, which are about a name of any kind, and the requests about memory, for which
+/// entries may give way.
 class Entries final : public NameOwner {
  public:
   Entries(Context& context, Connections& connections, StandbyLink& standby);
@@ -28,11 +28,22 @@ class Entries final : public NameOwner {
   void remove(Call& call, const protocol::Remove& remove);
   void claim(Call& call, const protocol::Claim& claim);
   void list(Call& call, const protocol::List& list);
+  void place(Call& call, const protocol::Place& place);
+  void list_tiers(Call& call, const protocol::ListTiers& list);
+  // These are in room_requests.cpp.
+  void room(Call& call, const protocol::Room& room);
+  void reserve(Call& call, const protocol::Reserve& reserve);
+  void park(Call& call, const protocol::Park& park);
+  void usage(Call& call, const protocol::Usage& usage);
+  /// Commits, and calls `reply` once the memory is free, unless the session has ended by then.
+  void conclude(SessionId id, Tiers::Aftermath after, std::function<void(Session&)> reply);
 
+  /// Gives `current` its count of opens.
+  std::vector<os::SharedFd> open(Call& call, const std::string& name, protocol::Current& current,
+                                 bool is_use);
+  template <class Reply>
+  void add_copy(Call& call, const protocol::Place& place);
   bool has_news(const protocol::Get& get);
-  void commit_and_free(const std::vector<VersionKey>& retired, std::function<void()> done);
-  void answer(SessionId id, const Catalog::Outcome& outcome, std::vector<os::SharedFd> fds,
-              bool once_freed);
   void on_owner(const Id& owner);
 
   Context& context_;
@@ -40,6 +51,8 @@ class Entries final : public NameOwner {
   StandbyLink& standby_;
   Catalog catalog_;
   VersionTable versions_;
+  Tiers tiers_;
+  Evictor evictor_;
   Roster<OwnerRecord> owners_;
 };
 

@@ -1,8 +1,7 @@
 #include "daemon/entries/holders.hpp"
 
-#include <cstring>
-
 #include "daemon/entries/records.hpp"
+#include "protocol/tier_messages.hpp"
 
 namespace tensorshm::daemon {
 
@@ -24,9 +23,7 @@ Holders::Ref Holders::add(const Holder& holder) {
 }
 
 Holders::Ref Holders::of(const Peer& peer) {
-  std::uint64_t number = 0;
-  std::memcpy(&number, peer.process.data(), sizeof number);
-  number = number >> 2 | 1;  // It must be a file offset, and 0 is the catalog's.
+  const std::uint64_t number = protocol::lease_number_of(peer.process);
   if (const auto known = by_number_.find(number); known != by_number_.end())
     return known->second.lock();
   state_.put(std::to_string(number), convert<LeaseHolderRecord>(peer.shown));

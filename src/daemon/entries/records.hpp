@@ -31,6 +31,21 @@ struct CurrentRecord {
   }
 };
 
+/// Where a version's copies are, and whether it gives way.
+struct TierRecord {
+  bool evictable = false;
+  std::uint64_t evictions = 0;
+  /// What it had on its GPU, while it is evicted.
+  std::optional<RegionRecord> evicted_from{};
+  std::optional<CurrentRecord> spare{};
+  /// The highest that a spare has had. No later copy may have it, since it can still be held.
+  std::uint64_t spares_moves = 0;
+  static auto fields(auto& self) {
+    return std::tie(self.evictable, self.evictions, self.evicted_from, self.spare,
+                    self.spares_moves);
+  }
+};
+
 // These three are under the entry's name.
 
 struct EntryRecord {
@@ -38,7 +53,9 @@ struct EntryRecord {
   CurrentRecord current;
   std::uint64_t nbytes = 0;
   std::optional<Id> owner;
+  TierRecord tier{};
   static auto fields(auto& self) { return std::tie(self.current, self.nbytes, self.owner); }
+  static auto added_fields(auto& self) { return std::tie(self.tier); }
 };
 
 struct LastVersionRecord {
@@ -115,7 +132,21 @@ struct VersionRecord {
   }
 };
 
-using EntryRecords = std::tuple<EntryRecord, LastVersionRecord, ClaimRecord, ResultRecord,
-                                OwnerRecord, LeaseHolderRecord, VersionRecord, RemovedNamesRecord>;
+/// What has given way on one device.
+struct EvictionsRecord {
+  static constexpr const char* prefix = "evictions/";
+  static constexpr bool is_added = true;
+  DeviceKind kind = DeviceKind::cpu;
+  Id device_uuid{};
+  std::uint64_t entries = 0;
+  std::uint64_t spares = 0;
+  static auto fields(auto& self) {
+    return std::tie(self.kind, self.device_uuid, self.entries, self.spares);
+  }
+};
+
+using EntryRecords =
+    std::tuple<EntryRecord, LastVersionRecord, ClaimRecord, ResultRecord, OwnerRecord,
+               LeaseHolderRecord, VersionRecord, RemovedNamesRecord, EvictionsRecord>;
 
 }  // namespace tensorshm::daemon

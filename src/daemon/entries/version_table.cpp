@@ -16,6 +16,7 @@ namespace tensorshm::daemon {
 namespace {
 
 constexpr std::size_t versions_in_a_page = 16;
+constexpr std::size_t bytes_beside_a_name = 320;  // With its Tier.
 // A page is cut once it passes this, and so are one version's holders: two of them fit a packet.
 constexpr std::size_t listing_bytes = os::max_packet_bytes / 2 - 2048;
 
@@ -44,6 +45,23 @@ Footprint footprint_of(const ManifestSummary& summary, const os::Fd& manifest) {
 
 }  // namespace
 
+void VersionTable::VersionState::describe(const ManifestSummary& summary) {
+  layout = summary.regions;
+  writable = summary.writable;
+  is_own = summary.has_own_memory();
+}
+
+std::uint64_t VersionTable::VersionState::bytes_on(const DeviceKey& device) const {
+  std::uint64_t bytes = 0;
+  for (const Region& region : layout) bytes += device_of(region) == device ? region.bytes : 0;
+  return bytes;
+}
+
+bool VersionTable::VersionState::is_held(std::optional<std::uint64_t> by) const {
+  return by ? os::is_leased(*manifest, by)
+            : os::is_leased_between(*manifest, 0, protocol::weak_leases);
+}
+
 VersionTable::VersionTable(Context& context)
     : state_(context.state),
       account_(context.account),
@@ -66,13 +84,17 @@ void VersionTable::restore(const VersionRecord& saved, std::span<const os::Share
   version.retired = saved.retired;
   const ManifestSummary summary = read_summary(*version.manifest);
   version.charge = account_.charge(footprint_of(summary, *version.manifest));
+  version.describe(summary);
+  version.last_used = os::time_of(*version.manifest);
+  latest_use_ = std::max(latest_use_, version.last_used);
   version.is_whole =
       !saved.retired || fds.size() > 1 ||
       (summary.lenders.empty() && std::ranges::none_of(summary.regions, &Region::segment_count));
   std::vector<protocol::RegionPart> parts;
   for (const auto& [region, fd_count] : saved.parts) parts.push_back({region, fd_count});
   add_regions(version, parts, fds.subspan(leases_end), summary);
-  for (const std::uint64_t number : os::find_leases(*version.manifest)) {
+  for (std::uint64_t number : os::find_leases(*version.manifest)) {
+    number %= protocol::weak_leases;
     if (number != 0) version.leases[number] = holders_.behind(number);
   }
   if (!saved.retired) return;
@@ -114,11 +136,13 @@ void VersionTable::save(const VersionKey& key) {
 }
 
 void VersionTable::forget_once_unheld(const VersionKey& key) {
+  retired_.insert(key);
   leases_.watch(versions_.at(key).manifest, [this, key] { return forget(key); });
 }
 
 RetiredFds VersionTable::forget(const VersionKey& key) {
   const VersionState version = std::move(versions_.extract(key).mapped());
+  retired_.erase(key);
   state_.erase<VersionRecord>(record_name(key));
   RetiredFds retired{version.source_leases, {}, version.manifest->allocated_bytes()};
   retired.leases.push_back(version.manifest);
@@ -132,10 +156,14 @@ RetiredFds VersionTable::forget(const VersionKey& key) {
 
 VersionTable::VersionState VersionTable::prepare(const protocol::Publish& publish,
                                                  const std::vector<VersionKey>& sources,
-                                                 std::vector<os::Fd> fds) {
+                                                 std::vector<os::Fd> fds, bool evictable) {
   if (fds.empty() || !os::is_sealed(fds.back()))
     fail<FormatError>("a manifest must be a sealed memfd");
   const ManifestSummary summary = read_summary(fds.back());
+  if (evictable) {
+    // Planning an eviction reads all of it, and must not fail then.
+    protocol::check_evictable(Manifest::decode(os::MappedFile(fds.back()).content()).summary);
+  }
   const Footprint footprint = footprint_of(summary, fds.back());
   account_.check_room(footprint);
   VersionState version;
@@ -143,6 +171,7 @@ VersionTable::VersionState VersionTable::prepare(const protocol::Publish& publis
   version.manifest = os::share(os::take_lease(fds.back(), 0));
   version.nbytes = publish.nbytes;
   version.id = publish.id;
+  version.describe(summary);
   std::vector<os::SharedFd> segments;
   for (os::Fd& fd : std::span(fds).first(fds.size() - 1))
     segments.push_back(os::share(std::move(fd)));
@@ -201,6 +230,55 @@ RetiredFds VersionTable::retire(const VersionKey& key) {
   return {{version.manifest}};
 }
 
+RetiredFds VersionTable::retire(std::span<const VersionKey> keys) {
+  RetiredFds all;
+  for (const VersionKey& key : keys) all.add(retire(key));
+  return all;
+}
+
+void VersionTable::rename(const VersionKey& key, const VersionKey& new_key) {
+  state_.erase<VersionRecord>(record_name(key));
+  add(new_key, std::move(versions_.extract(key).mapped()));
+  if (!at(new_key).is_held()) return;
+  for (auto& [slice, version] : versions_) {
+    if (std::ranges::count(version.sources, key) == 0) continue;
+    std::ranges::replace(version.sources, key, new_key);
+    save(slice);
+  }
+}
+
+void VersionTable::note_use(const VersionKey& key,
+                            std::optional<std::chrono::system_clock::time_point> time) {
+  if (!time) {
+    time = latest_use_ =
+        std::max(std::chrono::system_clock::now(), latest_use_ + std::chrono::nanoseconds(1));
+  }
+  VersionState& version = versions_.at(key);
+  version.last_used = *time;
+  os::set_time(*version.manifest, *time);
+}
+
+std::uint64_t VersionTable::host_copy_bytes(const VersionKey& key) {
+  VersionState& version = versions_.at(key);
+  if (!version.host_copy_bytes) {
+    std::uint64_t bytes = 0;
+    for (const auto used :
+         Manifest::decode(os::MappedFile(*version.manifest).content()).used_bytes())
+      bytes += round_up(used, ::getpagesize());
+    version.host_copy_bytes = bytes;
+  }
+  return *version.host_copy_bytes;
+}
+
+std::uint64_t VersionTable::leaving_bytes() const {
+  std::uint64_t bytes = 0;
+  for (const VersionKey& key : retired_) {
+    const VersionState& version = at(key);
+    if (!version.is_held() && os::is_leased(*version.manifest)) bytes += version.bytes_on(the_host);
+  }
+  return bytes;
+}
+
 os::SharedFd VersionTable::lease(const VersionKey& key, const Peer& holder) {
   return lease(versions_.at(key), holder);
 }
@@ -234,7 +312,7 @@ std::vector<os::SharedFd> VersionTable::open(const VersionKey& key, const Peer& 
   return fds;
 }
 
-protocol::List::Reply VersionTable::list(const protocol::List& request,
+protocol::List::Reply VersionTable::list(const protocol::List& request, const Catalog& catalog,
                                          std::vector<os::SharedFd>& manifests) {
   protocol::List::Reply page;
   std::size_t bytes = 0;
@@ -246,9 +324,10 @@ protocol::List::Reply VersionTable::list(const protocol::List& request,
       break;
     }
     auto& [key, version] = *at;
-    protocol::Listed listed{key.name, key.version, key.moves, !version.retired, holders(version)};
-    if (version.retired && listed.holders.empty()) continue;
-    bytes += key.name.size() + 40;
+    const bool is_current = !version.retired && key != catalog.spare_of(key.name);
+    protocol::Listed listed{key.name, key.version, key.moves, is_current, holders(key)};
+    if (!is_current && listed.holders.empty()) continue;
+    bytes += key.name.size() + bytes_beside_a_name;
     for (const protocol::HolderRecord& holder : listed.holders) bytes += encoded_bytes(holder);
     page.versions.push_back(std::move(listed));
     manifests.push_back(listable_manifest(version));
@@ -266,16 +345,20 @@ os::SharedFd VersionTable::listable_manifest(const VersionState& version) {
 }
 
 void VersionTable::prune(VersionState& version) {
-  std::erase_if(version.leases,
-                [&](const auto& lease) { return !os::is_leased(*version.manifest, lease.first); });
+  std::erase_if(version.leases, [&](const auto& lease) {
+    return !version.is_held(lease.first) &&
+           !os::is_leased(*version.manifest, lease.first + protocol::weak_leases);
+  });
   version.prune_at = 2 * version.leases.size() + 4;
 }
 
-std::vector<protocol::HolderRecord> VersionTable::holders(VersionState& version) {
+std::vector<protocol::HolderRecord> VersionTable::holders(const VersionKey& key) {
+  VersionState& version = versions_.at(key);
   prune(version);
   std::vector<protocol::HolderRecord> shown;
   std::size_t bytes = 0;
   for (const auto& [number, peer] : version.leases) {
+    if (!version.retired && !version.is_held(number)) continue;
     bytes += encoded_bytes(peer->shown);
     if (bytes > listing_bytes) break;
     shown.push_back(peer->shown);

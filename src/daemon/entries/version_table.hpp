@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -38,6 +39,21 @@ class VersionTable {
     /// The first release keeps only the manifest of a retired version.
     bool is_whole = true;
     MemoryAccount::Charge charge;
+    /// From its manifest, if that can be read.
+    std::vector<Region> layout;
+    bool writable = false;
+    bool is_own = false;  ///< As ManifestSummary::has_own_memory().
+    /// The manifest has it too, as its time of change, so a use adds nothing to the state.
+    std::chrono::system_clock::time_point last_used;
+    /// What a copy of it on the host takes, once that has been asked for.
+    std::optional<std::uint64_t> host_copy_bytes;
+
+    void describe(const ManifestSummary& summary);
+    bool is_on_gpu() const { return !layout.empty() && layout.back().kind != DeviceKind::cpu; }
+    DeviceKey device() const { return is_on_gpu() ? device_of(layout.back()) : the_host; }
+    std::uint64_t bytes_on(const DeviceKey& device) const;
+    /// By anybody, or by the process with this lease number. A weak lease does not count.
+    bool is_held(std::optional<std::uint64_t> by = std::nullopt) const;
   };
 
   explicit VersionTable(Context& context);
@@ -46,9 +62,23 @@ class VersionTable {
 
   /// Does all of adding a version that can fail. `fds` are the segments and then the manifest.
   VersionState prepare(const protocol::Publish& publish, const std::vector<VersionKey>& sources,
-                       std::vector<os::Fd> fds);
+                       std::vector<os::Fd> fds, bool evictable = false);
   void add(const VersionKey& key, VersionState version);
   RetiredFds retire(const VersionKey& key);
+  RetiredFds retire(std::span<const VersionKey> keys);
+  /// For a spare that gets the name.
+  void rename(const VersionKey& key, const VersionKey& new_key);
+  /// With no time, it is used now, which is later than every use before.
+  void note_use(const VersionKey& key,
+                std::optional<std::chrono::system_clock::time_point> time = std::nullopt);
+
+  const VersionState& at(const VersionKey& key) const { return versions_.at(key); }
+  const std::map<VersionKey, VersionState>& all() const { return versions_; }
+  /// Those of a retired version include whoever has a weak lease.
+  std::vector<protocol::HolderRecord> holders(const VersionKey& key);
+  std::uint64_t host_copy_bytes(const VersionKey& key);
+  /// The host memory of retired versions that only weak leases keep.
+  std::uint64_t leaving_bytes() const;
 
   bool contains(const VersionKey& key) const { return versions_.contains(key); }
   os::SharedFd lease(const VersionKey& key, const Peer& holder);
@@ -65,7 +95,9 @@ class VersionTable {
   }
 
   /// Appends each listed version's manifest to `manifests`, in the format that all clients read.
-  protocol::List::Reply list(const protocol::List& request, std::vector<os::SharedFd>& manifests);
+  /// A spare is listed only while it is held, as an old version.
+  protocol::List::Reply list(const protocol::List& request, const Catalog& catalog,
+                             std::vector<os::SharedFd>& manifests);
 
  private:
   void restore(const VersionRecord& saved, std::span<const os::SharedFd> fds);
@@ -79,16 +111,17 @@ class VersionTable {
                    std::span<const os::SharedFd> fds, const ManifestSummary& summary);
   static os::SharedFd listable_manifest(const VersionState& version);
   static void prune(VersionState& version);
-  static std::vector<protocol::HolderRecord> holders(VersionState& version);
 
   ReplicatedState& state_;
   MemoryAccount& account_;
   LeaseWatcher& leases_;
   Holders holders_;
   std::map<VersionKey, VersionState> versions_;
+  std::set<VersionKey> retired_;
   std::map<Id, std::weak_ptr<const RegionFds>> regions_;
   std::size_t prune_regions_at_ = 0;
   std::uint64_t first_opens_;
+  std::chrono::system_clock::time_point latest_use_;
 };
 
 }  // namespace tensorshm::daemon

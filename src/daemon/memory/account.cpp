@@ -1,5 +1,7 @@
 #include "daemon/memory/account.hpp"
 
+#include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "core/fail.hpp"
@@ -9,7 +11,8 @@
 namespace tensorshm::daemon {
 namespace {
 
-constexpr std::pair<DeviceKind, Id> the_host{DeviceKind::cpu, {}};
+// With no limit, this only keeps the sum from overflowing.
+constexpr std::uint64_t no_limit = 4 * max_memory_bytes;
 
 std::uint64_t counted_bytes(const Region& region) {
   return region.is_foreign() ? 0 : std::min(region.bytes, max_memory_bytes);
@@ -27,6 +30,10 @@ std::shared_ptr<const void> add_for_now(std::uint64_t& total, std::uint64_t byte
 }
 
 }  // namespace
+
+std::string name_of(const DeviceKey& device) {
+  return device == the_host ? "the host" : format_gpu_uuid(device.second);
+}
 
 std::optional<std::uint64_t> MemoryAccount::limit_of_each_gpu() const {
   std::optional<std::uint64_t> latest;
@@ -53,34 +60,42 @@ std::uint64_t MemoryAccount::used_on(const DeviceKey& device,
 }
 
 void MemoryAccount::check_room(const Footprint& wanted) const {
-  if (limit_of(the_host)) recount_();
-  try {
-    check(wanted);
-  } catch (const OutOfMemory&) {
-    reclaim_();
-    check(wanted);
+  for (const auto& [device, demand] : demands_of(wanted)) {
+    if (demand.is_short()) throw OutOfMemory(describe_shortage(device, demand.wanted_bytes));
   }
 }
 
-void MemoryAccount::check(const Footprint& wanted) const {
+Demands MemoryAccount::demands_of(const Footprint& wanted) const {
+  if (limit_of(the_host)) recount_();
+  Demands demands = count_demands(wanted);
+  if (std::ranges::none_of(demands | std::views::values, &Demand::is_short)) return demands;
+  reclaim_();
+  return count_demands(wanted);
+}
+
+Demands MemoryAccount::count_demands(const Footprint& wanted) const {
   std::map<DeviceKey, std::uint64_t> more{
-      {the_host, used_on(the_host, wanted.overhead_bytes) - used_on(the_host)}};
+      {the_host,
+       used_on(the_host, std::min(wanted.overhead_bytes, max_memory_bytes)) - used_on(the_host)}};
   for (const Region& region : wanted.regions) {
-    std::uint64_t& bytes = more[{region.kind, region.device_uuid}];
+    std::uint64_t& bytes = more[device_of(region)];
     if (!charges_.contains(region.id))
       bytes = std::min(bytes + counted_bytes(region), max_memory_bytes);
   }
+  Demands demands;
   for (const auto& [device, bytes] : more) {
-    const std::uint64_t used = used_on(device);
-    // With no limit, this only keeps the sum from overflowing.
-    const std::uint64_t limit = limit_of(device).value_or(8 * max_memory_bytes);
-    if (bytes == 0 || used + bytes <= limit) continue;
-    fail<OutOfMemory>(
-        "{} more would pass the daemon's limit of {} on {}, where it holds {}; `tensorshm top` "
-        "shows what, old versions included",
-        format_bytes(bytes), format_bytes(limit),
-        device == the_host ? "the host" : format_gpu_uuid(device.second), format_bytes(used));
+    const std::uint64_t room = limit_of(device).value_or(no_limit) - used_on(device);
+    demands[device] = {static_cast<std::int64_t>(bytes), static_cast<std::int64_t>(room)};
   }
+  return demands;
+}
+
+std::string MemoryAccount::describe_shortage(const DeviceKey& device, std::uint64_t bytes) const {
+  return fmt::format(
+      "{} more would pass the daemon's limit of {} on {}, where it holds {}; `tensorshm top` "
+      "shows what, old versions included",
+      format_bytes(bytes), format_bytes(limit_of(device).value_or(no_limit)), name_of(device),
+      format_bytes(used_on(device)));
 }
 
 MemoryAccount::Charge MemoryAccount::charge(const Footprint& footprint) {
@@ -89,7 +104,7 @@ MemoryAccount::Charge MemoryAccount::charge(const Footprint& footprint) {
     std::shared_ptr<const void> part = charges_[region.id].lock();
     if (!part) {
       charges_[region.id] = part =
-          add_for_now(region_bytes_[{region.kind, region.device_uuid}], counted_bytes(region),
+          add_for_now(region_bytes_[device_of(region)], counted_bytes(region),
                       [this, id = region.id] { charges_.erase(id); });
     }
     parts.push_back(std::move(part));

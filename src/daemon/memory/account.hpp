@@ -24,6 +24,26 @@ struct Footprint {
   std::uint64_t overhead_bytes = 0;
 };
 
+using DeviceKey = std::pair<DeviceKind, Id>;
+
+inline constexpr DeviceKey the_host{DeviceKind::cpu, {}};
+
+inline DeviceKey device_of(const Region& region) { return {region.kind, region.device_uuid}; }
+
+/// What a request would add on one device, and what there is room for.
+struct Demand {
+  bool is_short() const { return wanted_bytes != 0 && wanted_bytes > room_bytes; }
+
+  std::int64_t wanted_bytes = 0;
+  std::int64_t room_bytes = 0;  ///< Negative past the limit.
+};
+
+/// It always has the host.
+using Demands = std::map<DeviceKey, Demand>;
+
+/// "the host", or a GPU's UUID.
+std::string name_of(const DeviceKey& device);
+
 /// Counts the store's memory on each device. It does no I/O.
 class MemoryAccount {
  public:
@@ -45,14 +65,16 @@ class MemoryAccount {
 
   /// Throws OutOfMemory if it would pass a limit.
   void check_room(const Footprint& wanted) const;
+  /// Each device's room is what its limit leaves.
+  Demands demands_of(const Footprint& wanted) const;
+  /// Why the limit refuses so many more bytes.
+  std::string describe_shortage(const DeviceKey& device, std::uint64_t bytes) const;
   /// A region that is charged already counts once.
   Charge charge(const Footprint& footprint);
   protocol::Usage::Reply usage() const;
 
  private:
-  using DeviceKey = std::pair<DeviceKind, Id>;
-
-  void check(const Footprint& wanted) const;
+  Demands count_demands(const Footprint& wanted) const;
   std::uint64_t used_on(const DeviceKey& device, std::uint64_t more_overhead_bytes = 0) const;
   std::optional<std::uint64_t> limit_of(const DeviceKey& device) const;
   std::optional<std::uint64_t> limit_of_each_gpu() const;

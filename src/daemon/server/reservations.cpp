@@ -8,9 +8,10 @@ Reservations::Reservations(ReplicatedState& state, MemoryAccount& account, Lease
       [this](const auto& /*name*/, const auto& saved, const auto& fds) { keep(saved, fds[0]); });
 }
 
-void Reservations::add(const Id& id, const Footprint& footprint, const os::SharedFd& witness) {
+void Reservations::add(const Id& id, const Footprint& footprint, const os::SharedFd& witness,
+                       std::optional<CopyRecord> copy) {
   if (kept_.contains(id)) return;
-  ReservationRecord saved{id, {}, footprint.overhead_bytes};
+  ReservationRecord saved{id, {}, footprint.overhead_bytes, std::move(copy)};
   for (const Region& region : footprint.regions)
     saved.regions.push_back(convert<RegionRecord>(region));
   keep(saved, witness);
@@ -26,11 +27,13 @@ void Reservations::keep(const ReservationRecord& saved, const os::SharedFd& witn
     return RetiredFds{};
   };
   kept_[saved.id] = {account_.charge(footprint), leases_.watch(witness, on_end)};
+  if (saved.copy) copies_[saved.id] = saved;
 }
 
 void Reservations::end(const Id& id) {
   const auto ended = kept_.extract(id);
   if (!ended) return;
+  copies_.erase(id);
   leases_.cancel(ended.mapped().ticket);
   state_.erase<ReservationRecord>(scope_of(id));
 }

@@ -5,6 +5,14 @@
 
 namespace tensorshm::daemon {
 
+/// A copy that a client is making, after which there is more to evict.
+struct CopyRecord {
+  std::int64_t due = 0;                ///< In ticks of os::Clock. Later, nobody counts on it.
+  std::string wakes{};                 ///< The entry that it brings back, if any.
+  std::vector<std::string> victims{};  ///< They are left to it.
+  static auto fields(auto& self) { return std::tie(self.due, self.wakes, self.victims); }
+};
+
 /// Its descriptor is the witness.
 struct ReservationRecord {
   static constexpr const char* prefix = "reservation/";
@@ -12,7 +20,9 @@ struct ReservationRecord {
   Id id{};
   std::vector<RegionRecord> regions{};
   std::uint64_t overhead_bytes = 0;
+  std::optional<CopyRecord> copy{};
   static auto fields(auto& self) { return std::tie(self.id, self.regions, self.overhead_bytes); }
+  static auto added_fields(auto& self) { return std::tie(self.copy); }
   static bool is_sound(std::size_t fd_count) { return fd_count == 1; }
 };
 
@@ -27,9 +37,12 @@ class Reservations {
   Reservations& operator=(const Reservations&) = delete;
 
   /// Does nothing if it has that id already.
-  void add(const Id& id, const Footprint& footprint, const os::SharedFd& witness);
+  void add(const Id& id, const Footprint& footprint, const os::SharedFd& witness,
+           std::optional<CopyRecord> copy = {});
   /// For memory that something else is charged for by now. Does nothing if there is none.
   void end(const Id& id);
+  /// Those that are for a copy.
+  const std::map<Id, ReservationRecord>& copies() const { return copies_; }
 
  private:
   struct Kept {
@@ -43,6 +56,7 @@ class Reservations {
   MemoryAccount& account_;
   LeaseWatcher& leases_;
   std::map<Id, Kept> kept_;
+  std::map<Id, ReservationRecord> copies_;
 };
 
 }  // namespace tensorshm::daemon

@@ -21,15 +21,17 @@ def from_pretrained(
     model_class: Any = None,
     name: str | None = None,
     device: Any = None,
+    evictable: bool = False,
     **kwargs: Any,
 ) -> Any:
     """The model that transformers gives, with weights that every process on the host shares.
 
     It is in eval mode and has no gradients. `path` and `kwargs` are as in transformers. The first
-    caller loads the weights, and so does the first after they change.
+    caller loads the weights, and so does the first after they change. If that caller passes
+    `evictable`, the weights give way once no process has the model any more.
     """
     wants_info = kwargs.pop("output_loading_info", False)
-    loaded = Sharing(store, Request(path, model_class, device, kwargs), name).run()
+    loaded = Sharing(store, Request(path, model_class, device, kwargs), name, evictable).run()
     if missing := sorted(loaded.missing_keys):
         more = f" and {len(missing) - 8} more" if len(missing) > 8 else ""
         warnings.warn(

@@ -18,8 +18,9 @@ from ._weights import Weights
 
 
 class Sharing:
-    def __init__(self, store: Store, request: Request, name: str | None) -> None:
+    def __init__(self, store: Store, request: Request, name: str | None, evictable: bool) -> None:
         self._store, self._request, self._name = store, request, name
+        self._evictable = evictable
         self._stamp = request.stamp()
         self._made_by = {_core.REQUEST_KEY: request.key}
         self._proof: Proof | None = None
@@ -64,7 +65,9 @@ class Sharing:
             return
         if likely := likely_as_stored(self._request):
             checkpoint, first_file, dtype = likely
-            options = put_options(self._request.store_device, self._made_by)
+            options = put_options(
+                self._request.store_device, self._made_by, evictable=self._evictable
+            )
             self._ahead = ReadAhead(
                 self._store, self._name_for(first_file, dtype), checkpoint, options
             )
@@ -130,7 +133,9 @@ class Sharing:
             return False
         if self._name is not None:
             return info.name == self._name
-        is_here = info.devices == [self._request.store_device]
+        is_here = ([info.evicted_from] if info.evicted_from else info.devices) == [
+            self._request.store_device
+        ]
         is_near = not {Path(source), Path(source).parent}.isdisjoint(self._request.folders)
         return (is_here and is_near) or info.name == self._name_as_stored()
 
@@ -175,7 +180,13 @@ class Sharing:
             self._drop_read_ahead()
             make_room_for_successor(self._store, name)
             device = self._request.store_device
-            self._store.load(name, proof.checkpoint, device=device, metadata=self._made_by)
+            self._store.load(
+                name,
+                proof.checkpoint,
+                device=device,
+                metadata=self._made_by,
+                evictable=self._evictable,
+            )
         opened = open_entry(self._store, name)
         keys = self._keys_in_loaded(opened) if opened else {}
         if not (opened and self._weights.needed <= keys.keys()):
@@ -207,5 +218,6 @@ class Sharing:
             device_for=lambda tensor: request.device if id(tensor) in moved else str(tensor.device),
             metadata={**self._made_by, _core.STAMP_KEY: self._stamp},
             obstacle=None if is_repeatable else "each caller initialises weights of its own",
+            evictable=self._evictable,
         )
         weights.move_the_rest()

@@ -2,11 +2,9 @@
 
 #include <string>
 #include <string_view>
-#include <utility>
 
 #include "core/manifest.hpp"
 #include "os/fd.hpp"
-#include "tensorshm/store.hpp"
 
 namespace tensorshm {
 
@@ -20,10 +18,5 @@ struct Provenance {
 
 os::Fd seal_manifest(const Manifest& manifest, std::string_view mark = {});
 Provenance provenance_of(const os::Fd& manifest);
-
-/// As Store::get with no wait.
-TENSORSHM_API std::pair<Entry, Provenance> get_with_provenance(const Store& store,
-                                                               std::string_view name,
-                                                               Access access);
 
 }  // namespace tensorshm

@@ -1,10 +1,10 @@
-#include "store/provenance.hpp"
+#include "client/provenance.hpp"
 
 #include <unistd.h>
 
+#include "core/fail.hpp"
 #include "os/host_memory.hpp"
 #include "os/memfd.hpp"
-#include "store/entry.hpp"
 
 namespace tensorshm {
 namespace {
@@ -25,14 +25,6 @@ Provenance provenance_of(const os::Fd& manifest) {
   const std::string label = os::memfd_label(manifest);
   if (!label.starts_with(marked_label) || !os::is_sealed(manifest)) return {};
   return {label.substr(marked_label.size()), os::is_this_users(manifest)};
-}
-
-std::pair<Entry, Provenance> get_with_provenance(const Store& store, std::string_view name,
-                                                 Access access) {
-  const std::shared_ptr<detail::Client> client = detail::Client::of(store);
-  Fetched fetched = fetch_existing(*client, name, forever);
-  Provenance provenance = provenance_of(fetched.lease());
-  return {std::move(fetched).open(client, name, access), std::move(provenance)};
 }
 
 }  // namespace tensorshm
