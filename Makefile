@@ -107,7 +107,7 @@ build-released: $(BUILD_TOOLS)
 test-compat: build-tests build-released $(TEST_TOOLS)
 	$(PYTEST) $(WORKERS) tests/compat
 	$(STANDIN) $(PYTEST) $(WORKERS) tests/compat/test_clients.py tests/compat/test_restart.py \
-		tests/compat/test_models.py --backend cuda
+		tests/compat/test_models.py tests/compat/test_tiers.py --backend cuda
 
 test-hip: build-tests $(TEST_TOOLS)
 	$(PYTEST) $(WORKERS) tests/hip

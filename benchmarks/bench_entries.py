@@ -21,6 +21,7 @@ from harness import (
     milliseconds,
     other_process,
     random_tensors,
+    start_context,
     timed,
 )
 
@@ -32,10 +33,6 @@ ROUNDS, OPENS_IN_A_ROUND = 7, 5
 def used_bytes() -> int:
     free, total = torch.cuda.mem_get_info()
     return total - free
-
-
-def start_context() -> None:
-    checksums({"warm": torch.zeros(2, device="cuda")})
 
 
 def open_ours(directory: str, expected: dict[str, int]) -> list[float]:
@@ -118,8 +115,8 @@ def put_bare(tensors: dict[str, torch.Tensor]) -> Segment:
     return segment
 
 
-def bench_put(store: tensorshm.Store) -> Iterator[Row]:
-    tensors = random_tensors(llama_shapes())
+def time_puts(store: tensorshm.Store, tensors: dict[str, Any]) -> tuple[list[float], list[float]]:
+    """Ours, and the floor's."""
     expected = checksums(tensors)
     ours, floor = [], []
     for _ in range(REPEATS):
@@ -132,6 +129,19 @@ def bench_put(store: tensorshm.Store) -> Iterator[Row]:
         os.close(segment.fd)
         floor.append(seconds)
         time.sleep(0.05)
+    return ours, floor
+
+
+def bench_small_put(store: tensorshm.Store, shapes: Shapes) -> Row:
+    ours, floor = time_puts(store, random_tensors(shapes))
+    floors = f"a copy for each tensor {milliseconds(floor)}"
+    work = "`put`, 10,000 tensors of 512 KiB"
+    return Row(work, milliseconds(ours), "", floors, "25 ms", median(ours) <= 25e-3)
+
+
+def bench_put(store: tensorshm.Store) -> Iterator[Row]:
+    tensors = random_tensors(llama_shapes())
+    ours, floor = time_puts(store, tensors)
     ratio = median(ours) / median(floor)
     yield Row(
         "`put`, 291 tensors, 16 GB",
@@ -164,5 +174,7 @@ def run(store: tensorshm.Store) -> Iterator[Row]:
     torch.cuda.empty_cache()
     yield from bench_get(store, small, "`get`, 10,000 tensors of 512 KiB", 20)
     torch.cuda.ipc_collect()
+    torch.cuda.empty_cache()
+    yield bench_small_put(store, small)
     torch.cuda.empty_cache()
     yield from bench_put(store)

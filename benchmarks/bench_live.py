@@ -1,12 +1,7 @@
 """Getting a trainer's weights into an engine, and parking a model in host memory."""
 
-import contextlib
-import mmap
-import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -14,7 +9,6 @@ import torch
 import torch.multiprocessing
 
 import tensorshm
-from bench_daemon import daemon_pids
 from bench_frames import wait_for
 from harness import (
     Row,
@@ -22,7 +16,6 @@ from harness import (
     checksums,
     llama_shapes,
     milliseconds,
-    random_tensors,
     timed,
     two_processes,
 )
@@ -170,60 +163,6 @@ def bench_updates(store: tensorshm.Store, device: str, shapes: Shapes) -> Iterat
     )
 
 
-def open_host_segments(store: tensorshm.Store) -> list[int]:
-    fds = []
-    for link in Path(f"/proc/{daemon_pids(store)[0]}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):  # A connection that has just closed.
-            if "tensorshm-segment" in os.readlink(link):
-                fds.append(os.open(link, os.O_RDONLY))
-    return fds
-
-
-def host_copy_rate(store: tensorshm.Store) -> float:
-    """GB/s of reading the store's host memory as `move` does, with no GPU to send it to."""
-    block_bytes, threads = 2 << 20, min(16, len(os.sched_getaffinity(0)))
-    fds = open_host_segments(store)
-    blocks = iter([(fd, at) for fd in fds for at in range(0, os.fstat(fd).st_size, block_bytes)])
-    buffers = [mmap.mmap(-1, 2 * block_bytes, mmap.MAP_PRIVATE) for _ in range(threads)]
-    for buffer in buffers:
-        buffer.madvise(mmap.MADV_HUGEPAGE)
-        buffer.write(bytes(len(buffer)))
-
-    def read(buffer: mmap.mmap) -> int:
-        halves = [[memoryview(buffer)[at : at + block_bytes]] for at in (0, block_bytes)]
-        return sum(os.preadv(fd, halves[turn % 2], at) for turn, (fd, at) in enumerate(blocks))
-
-    with ThreadPoolExecutor(threads) as pool:
-        seconds, nbytes = timed(lambda: sum(pool.map(read, buffers)))
-    for fd in fds:
-        os.close(fd)
-    return nbytes / seconds / 1e9
-
-
-def bench_move(store: tensorshm.Store) -> Iterator[Row]:
-    tensors = random_tensors(llama_shapes())
-    expected, gigabytes = checksums(tensors), sum(t.nbytes for t in tensors.values()) / 1e9
-    store.put("parked", tensors)
-    out, back, peer = [], [], []
-    for _ in range(3):
-        peer.append(timed(lambda: [tensor.to("cpu") for tensor in tensors.values()])[0])
-        out.append(timed(lambda: store.move("parked", "cpu"))[0])
-        back.append(timed(lambda: store.move("parked", "cuda"))[0])
-        assert checksums(store.get("parked", framework="torch")) == expected
-    store.move("parked", "cpu")
-    host = host_copy_rate(store)
-    store.remove("parked", wait=60)
-    pinned = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
-    link = pinned.nbytes / 1e9 / min(timed(pinned.cuda)[0] for _ in range(3))
-    out, back, peer = (gigabytes / median(samples) for samples in (out, back, peer))
-    floors = f"the link {link:.1f}; the host's copy alone {host:.1f}"
-    yield Row("`move` to the GPU", f"{back:.1f} GB/s", "", floors, "37", back >= 37)
-    yield Row(
-        "`move` to the host", f"{out:.1f} GB/s", f'`.to("cpu")` {peer:.1f}', "", "ahead", out > peer
-    )
-
-
 def run(store: tensorshm.Store) -> Iterator[Row]:
     torch.cuda.empty_cache()
     yield from bench_updates(store, "cuda", llama_shapes())
-    yield from bench_move(store)

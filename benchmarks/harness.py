@@ -67,12 +67,14 @@ def checksums(tensors: Any) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def new_store() -> Iterator[tensorshm.Store]:
-    with tempfile.TemporaryDirectory() as directory, tensorshm.connect(directory) as store:
-        try:
-            yield store
-        finally:
-            subprocess.run([PROGRAM, "stop", "--force", "--dir", directory], check=True)
+def new_store(*limits: str) -> Iterator[tensorshm.Store]:
+    with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as stack:
+        if limits:
+            command = [PROGRAM, "serve", "--dir", directory, *(f"--limit={it}" for it in limits)]
+            daemon = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            assert daemon.stdout is not None and daemon.stdout.readline()
+        stack.callback(subprocess.run, [PROGRAM, "stop", "--force", "--dir", directory], check=True)
+        yield stack.enter_context(tensorshm.connect(directory))
 
 
 def await_unmapping(store: tensorshm.Store, name: str) -> None:
@@ -201,6 +203,12 @@ def other_process() -> Iterator[Callable[..., Any]]:
     finally:
         process.kill()
         process.join()
+
+
+def start_context() -> None:
+    import torch
+
+    checksums({"warm": torch.zeros(2, device="cuda")})
 
 
 def status_bytes(pid: int | str, field: str) -> int:

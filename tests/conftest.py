@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -5,10 +6,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tensorshm
+from support import tiers
 from support.driver import DriverError
 from support.peers import Peer, eventually
 from support.rigs import make_everything_transient, make_rig
-from support.system import cli, daemon_pids, segment_bytes
+from support.system import cli, daemon_pids, segment_bytes, serving
 
 settings.register_profile(
     "seeded",
@@ -86,6 +88,18 @@ def directory(directories):
 def store(directory):
     with tensorshm.connect(directory) as store:
         yield store
+
+
+@pytest.fixture
+def limited(directory, rig):
+    """A function that serves under limits in MiB, on the device and on the host, and connects."""
+    with contextlib.ExitStack() as stack:
+
+        def serve(device, host=None):
+            stack.enter_context(serving(directory, *tiers.limits(rig, device, host)))
+            return stack.enter_context(tensorshm.connect(directory))
+
+        yield serve
 
 
 @pytest.fixture

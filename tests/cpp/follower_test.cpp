@@ -70,4 +70,30 @@ TEST_P(StandinTest, AMoveThatFailsAtAnyDriverCallLeavesTheEntryWhole) {
   EXPECT_EQ(count("maps") - count("unmaps"), mapped);
 }
 
+TEST_P(StandinTest, ARegisteredCopyThatFailsAtAnyDriverCallIsRefusedOrFinishedByStaging) {
+  const Bytes bytes = pattern(65 << 20);  // It takes three pieces.
+  store.put({}, "a", {{"x", view_of(bytes)}}, {.device = device()});
+  store.move("a", Device::cpu());
+  const long mapped = count("maps") - count("unmaps");
+  int moves_despite_a_failure = 0;
+  for (long nth = 1, left = 0; left == 0; ++nth) {
+    store.put({}, "a", {{"x", view_of(bytes)}}, {.device = Device::cpu()});
+    count("maps");
+    fail_call(nth);
+    try {
+      store.move("a", device(), {.keep = true});
+    } catch (const DeviceError&) {
+    }
+    left = fail_call(0);
+    if (store.info("a").spares.empty()) continue;
+    moves_despite_a_failure += left == 0 ? 1 : 0;
+    ASSERT_TRUE(read(store.get("a")["x"]) == bytes) << nth;
+  }
+  EXPECT_GT(moves_despite_a_failure, 0);
+  EXPECT_TRUE(store.make_room(device(), 1));
+  store.remove("a");
+  EXPECT_EQ(store.usage().at("cpu").used_bytes, 0);
+  EXPECT_EQ(count("maps") - count("unmaps"), mapped);
+}
+
 }  // namespace tensorshm::test

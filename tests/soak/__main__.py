@@ -14,13 +14,14 @@ from .supervisor import Soak, leaks
 FAULTS = str(BUILD / "tests/libfaults.so")
 
 
-def report(soak, before, after):
+def report(soak, before, after, evictions):
     seats, dials = soak.board.seats, [soak.client_dial, soak.daemon_dial]
     counts = {
         **soak.progress(),
         **{f"kills: {name}": count for name, count in sorted(soak.kills.items())},
         **{f"pauses: {name}": count for name, count in sorted(soak.pauses.items())},
         "jobs that the limit ended": sum(it.over_limit for it in seats),
+        "evictions": evictions,
         "failed system calls": sum(it.system_faults for it in dials),
         "failed driver calls": sum(it.driver_faults for it in dials),
         "jobs that those ended": sum(it.refused for it in seats),
@@ -48,9 +49,10 @@ def main():
         soak = Soak(Path(folder), options.backend, options.clients, options.seed)
         try:
             before, after = soak.run(options.seconds)
+            evictions = soak.evictions()
         finally:
             soak.close()
-        report(soak, before, after)
+        report(soak, before, after, evictions)
     if leaked := leaks(before, after):
         sys.exit(f"leaked: {'; '.join(leaked)}")
     print("\nNo wrong byte, hang or leak.")

@@ -11,7 +11,9 @@ def words(seed, shape):
 
 
 def tensors_of(seed, kind):
-    """`kind` is "any", "small" for a message, or "fixed" for the same specs every time."""
+    """`kind` is "any", "small" for a message, "fixed" for the same specs every time, or "model"."""
+    if kind == "model":  # Large enough to be registered.
+        return {"w": words(seed, (8400, 1000))}
     if kind == "fixed":
         return {"w": words(seed, (700, 1000)), "b": words(seed + 1, (5,))}
     choose, tensors = random.Random(seed), {}

@@ -25,7 +25,8 @@ def put(me):
     if me.choose.random() < 0.5:
         tensors = me.on_device(tensors)
     transient = me.choose.random() < 0.2
-    me.store.put(me.name(), tensors, device=me.device(), metadata=metadata, transient=transient)
+    options = {"metadata": metadata, "transient": transient, "evictable": me.choose.random() < 0.3}
+    me.store.put(me.name(), tensors, device=me.device(), **options)
 
 
 @job
@@ -112,6 +113,27 @@ def republish(me):
         me.store.put(me.name(), dict(entry.items()), metadata=entry.metadata, copy=False)
     except tensorshm.Unsupported:
         assert entry.stale
+
+
+@job
+def serve_a_model(me):
+    """There are more of them than the limit holds."""
+    name = f"model/{me.choose.randrange(8)}"
+    if name not in me.store:
+        tensors, metadata = new_contents(me.choose, "model")
+        me.store.put(name, tensors, device=me.rig.device, metadata=metadata, evictable=True)
+    with me.store.get(name) as entry:
+        check(me.rig, entry)
+
+
+@job
+def give_way(me):
+    name = f"model/{me.choose.randrange(8)}"
+    if me.choose.random() < 0.5:
+        me.store.make_room(me.device(), me.choose.randrange(100 << 20))
+    else:
+        for device in "cpu", me.rig.device:
+            me.store.move(name, device, keep=True)
 
 
 @job

@@ -83,6 +83,12 @@ class Soak:
         jobs = {job.__name__: sum(it.done[i] for it in seats) for i, job in enumerate(JOBS)}
         return jobs | {"messages": sum(it.messages for it in seats)}
 
+    def evictions(self):
+        lines = cli(self.directory, "metrics").stdout.splitlines()
+        return sum(
+            int(it.split()[-1]) for it in lines if it.startswith("tensorshm_evictions_total")
+        )
+
     def _let_them_work(self):
         self.board.phase = Phase.WORK
         for number in set(range(self.clients)) - set(self._pids):
@@ -211,7 +217,7 @@ class Soak:
             seat.acknowledged_version = 0
         self._enter(Phase.TRIM)
         assert eventually(lambda: not self._names()), f"these are still held: {self._names()}"
-        assert eventually(lambda: self._accounted() == {"cpu": 0}), self._accounted()
+        assert eventually(lambda: set(self._accounted().values()) == {0}), self._accounted()
         history = []
 
         def is_settled():

@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <set>
 #include <string>
 
@@ -29,7 +31,48 @@ CUresult make_handle(CUmemGenericAllocationHandle* out, Handle handle) {
   return CUDA_SUCCESS;
 }
 
+const char* shared_size() { return std::getenv("STANDIN_BYTES"); }
+
+std::size_t total_bytes() {
+  return shared_size() != nullptr ? std::stoull(shared_size()) : device_bytes;
+}
+
+/// It tells an importer where an allocation is.
+std::string label_of(int physical) {
+  return "standin-gpu" + std::to_string(physical) +
+         (shared_size() != nullptr ? std::string("-of-") + shared_size() : "");
+}
+
+/// What any process has a descriptor or a mapping of.
+std::size_t bytes_in_all_processes(int physical) {
+  namespace fs = std::filesystem;
+  const std::string label = label_of(physical) + " (deleted)";
+  std::map<ino_t, std::size_t> sizes;
+  std::error_code gone;
+  for (fs::directory_iterator process("/proc"), end; process != end; process.increment(gone)) {
+    for (fs::directory_iterator fd(process->path() / "fd", gone); fd != end; fd.increment(gone)) {
+      struct stat status{};
+      if (fs::read_symlink(*fd, gone).native().ends_with(label) &&
+          ::stat(fd->path().c_str(), &status) == 0)
+        sizes[status.st_ino] = status.st_size;
+    }
+    std::ifstream maps(process->path() / "maps");
+    for (std::string line; std::getline(maps, line);) {
+      std::size_t start = 0;
+      std::size_t stop = 0;
+      ino_t inode = 0;
+      if (line.ends_with(label) &&
+          std::sscanf(line.c_str(), "%zx-%zx %*s %*s %*s %lu", &start, &stop, &inode) == 3)
+        sizes[inode] = stop - start;
+    }
+  }
+  std::size_t bytes = 0;
+  for (const auto& [inode, size] : sizes) bytes += size;
+  return std::min(bytes, total_bytes());
+}
+
 std::size_t used_bytes(int physical) {
+  if (shared_size() != nullptr) return bytes_in_all_processes(physical);
   std::set<const Allocation*> seen;
   std::size_t bytes = 0;
   for (const auto& [address, mapping] : state().mapped) {
@@ -41,10 +84,8 @@ std::size_t used_bytes(int physical) {
 }
 
 Handle allocate(std::size_t bytes, int physical, bool for_rdma) {
-  if (bytes > device_bytes - used_bytes(physical)) return {};
-  // The name tells an importer where it is.
-  const std::string name = "standin-gpu" + std::to_string(physical);
-  const int fd = ::memfd_create(name.c_str(), MFD_CLOEXEC);
+  if (bytes > total_bytes() - used_bytes(physical)) return {};
+  const int fd = ::memfd_create(label_of(physical).c_str(), MFD_CLOEXEC);
   if (fd < 0 || ::ftruncate(fd, static_cast<off_t>(bytes)) != 0) return {};
   Handle handle{std::make_shared<Allocation>(fd, bytes, physical, for_rdma), fd};
   std::memset(handle.allocation->shadow, 0xA5, std::min<std::size_t>(bytes, 64 << 10));
@@ -125,8 +166,8 @@ CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return enter(Needs::context, [&](Lock&) {
-    *total = device_bytes;
-    *free = device_bytes - used_bytes(current_context()->physical);
+    *total = total_bytes();
+    *free = total_bytes() - used_bytes(current_context()->physical);
     return CUDA_SUCCESS;
   });
 }

@@ -8,7 +8,8 @@
 // of their own context. No stream waits for another unless it is told to, not even the default one.
 //
 // STANDIN_DEVICES=mig makes the devices MIG instances, and STANDIN_DEVICES=twins gives them one
-// UUID.
+// UUID. Each process has a device's memory to itself, unless STANDIN_BYTES gives its size: then
+// all processes with that same value share it.
 
 #include <cuda.h>
 

@@ -11,6 +11,7 @@ EXAMPLES = {
     "video": ([BUILD / "examples/cpp/camera"], ["and skipped", "got all 300 frames"]),
     "rl_loop": ([], ["engine 0: 20 updates", "engine 1: 20 updates"]),
     "standby": ([], ["the same answer"]),
+    "many_models": ([], ["6 models gave 60 right answers"]),
     "loader": ([], ["trained on 200 batches", "to 0.00"]),
 }
 

@@ -98,7 +98,7 @@ Demands Evictor::demands_of(const Asking& asking) const {
     const auto found = demands.find({free.kind, free.device_uuid});
     if (found == demands.end()) continue;
     const auto bytes = static_cast<std::int64_t>(std::min(free.bytes, max_memory_bytes));
-    found->second.room_bytes = std::min(found->second.room_bytes, bytes);
+    if (bytes < found->second.room_bytes) found->second = {found->second.wanted_bytes, bytes, true};
   }
   return demands;
 }
@@ -211,15 +211,12 @@ void Evictor::refuse(const Asking& asking, const Demands& demands,
       demands, [](const auto& it) { return it.first != the_host && it.second.is_short(); });
   const bool names_gpu = gpu != demands.end() && !(is_for_host && demands.at(the_host).is_short());
   const auto& [device, demand] = names_gpu ? *gpu : *demands.find(the_host);
-  const bool is_limited =
-      context_.account.demands_of({asking.regions, asking.request.overhead_bytes})
-          .at(device)
-          .is_short();
   std::string message =
-      is_limited ? context_.account.describe_shortage(device, demand.wanted_bytes)
-                 : fmt::format("evicting cannot make room for {} on {}, which has {} free",
-                               format_bytes(demand.wanted_bytes), name_of(device),
-                               format_bytes(std::max<std::int64_t>(demand.room_bytes, 0)));
+      demand.is_device_full
+          ? fmt::format("evicting cannot make room for {} on {}, which has {} free",
+                        format_bytes(demand.wanted_bytes), name_of(device),
+                        format_bytes(demand.room_bytes))
+          : context_.account.describe_shortage(device, demand.wanted_bytes);
   message += fmt::format(". {}.{}", tiers_.describe_occupants(device), remark);
   if (names_gpu && is_for_host) {
     message += fmt::format(" The host has no room for what could be evicted. {}.",

@@ -36,6 +36,7 @@ struct Demand {
 
   std::int64_t wanted_bytes = 0;
   std::int64_t room_bytes = 0;  ///< Negative past the limit.
+  bool is_device_full = false;  ///< The room is what the device has free, not what a limit leaves.
 };
 
 /// It always has the host.

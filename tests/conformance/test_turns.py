@@ -1,0 +1,111 @@
+"""Several processes that want one GPU's memory at once."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tensorshm
+from support import groups, tiers
+from support.peers import eventually
+from support.system import paused
+from support.tiers import is_right, places, publish
+
+pytestmark = [pytest.mark.gpu, pytest.mark.needs("virtual_memory")]
+
+
+def opener(store, rig, name, timeout):
+    yield
+    entry = store.get(name, timeout=timeout)
+    yield tiers.is_right(rig, entry)
+    entry.close()
+    yield
+
+
+def test_an_entry_is_brought_back_once_however_many_ask(limited, rig, spawn):
+    store = limited(80)
+    publish(store, rig, "abc", 40)
+    peers = [spawn(opener, "a", 0) for _ in range(3)]
+    groups.step_all(peers)
+    with ThreadPoolExecutor(4) as pool:
+        entries = pool.map(store.get, "aaaa")
+        assert all(groups.step_all(peers)) and all(is_right(rig, it) for it in entries)
+    assert places(store) == ("ac", "b", "a") and tiers.evictions(store) == 2
+
+
+def test_a_call_with_a_time_out_waits_for_holders_and_then_names_them(limited, rig, spawn):
+    store = limited(4)
+    publish(store, rig, "ab")
+    holder = spawn(opener, "b", 0)
+    holder.step()
+    holder.step()
+    with pytest.raises(tensorshm.OutOfMemory, match=f"bring back 'a'.*held by {holder.pid}"):
+        store.get("a", timeout=0.1)
+    letting_go = threading.Timer(2.5, holder.step)  # Past what a call with no time-out waits.
+    letting_go.start()
+    assert is_right(rig, store.get("a", timeout=None))
+    letting_go.join()
+
+
+def test_holders_that_overlap_do_not_starve_a_waiter(limited, rig, spawn):
+    def busy(store, rig):
+        yield
+        while "stop" not in store:
+            with store.get("b", timeout=None):
+                time.sleep(0.2)
+        yield
+
+    store = limited(4)
+    publish(store, rig, "ab")
+    peers = [spawn(busy) for _ in range(3)]
+    groups.step_all(peers)
+    for peer in peers:
+        peer.resume()
+        time.sleep(0.07)
+    with store.get("a", timeout=60) as entry:
+        assert is_right(rig, entry)
+    store.put("stop", b"", device="cpu")
+    groups.step_all(peers)
+
+
+def test_of_two_that_would_wait_for_each_other_for_ever_one_is_refused(limited, rig, spawn):
+    def greedy(store, rig, first, second):
+        with store.get(first):
+            yield
+            try:
+                result = tiers.is_right(rig, store.get(second, timeout=None))
+            except tensorshm.OutOfMemory as error:
+                result = str(error)
+        yield result
+
+    store = limited(8)
+    publish(store, rig, "cdab")
+    peers = [spawn(greedy, *names) for names in ("ac", "bd")]
+    groups.step_all(peers)
+    served, refused = sorted(groups.step_all(peers), key=lambda it: it is not True)
+    assert served is True and "would wait for ever" in refused
+
+
+@pytest.mark.parametrize("how", ["paused", "killed", "interrupted"])
+def test_a_waiter_that_stops_asking_holds_nobody_up(limited, rig, spawn, how):
+    store = limited(4)
+    publish(store, rig, "abc")
+    held, waiter = store.get("c"), spawn(opener, "a", None)
+    waiter.step()
+    used = store.info("a").last_used
+    waiter.resume()
+    assert eventually(lambda: store.info("a").last_used > used and not store.info("a").holders)
+    if how == "paused":
+        with paused(waiter.pid):
+            time.sleep(0.1)
+            held.close()
+            assert is_right(rig, store.get("b", timeout=60))
+        assert waiter.step() is True
+    else:
+        os.kill(waiter.pid, signal.SIGKILL if how == "killed" else signal.SIGINT)
+        waiter.process.wait(30)
+        held.close()
+        assert is_right(rig, store.get("b", timeout=60))
