@@ -18,6 +18,7 @@ from ._errors import Error, InvalidArgument, Unsupported
 
 BARE_KEY = "data"
 _UNORDERED = object()
+_MANY = 32
 _DLPACK_ROCM = 10
 _DLPACK_GPUS = (2, 13, _DLPACK_ROCM)  # CUDA, its managed memory, and ROCm.
 _ARRAY_KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}
@@ -40,7 +41,8 @@ class Borrowed:
         self.keys: list[str] = []
         self.sources: list[_core.Source] = []
         # A lazy mapping queues its work first, and only then is a stream waited for.
-        for key, value in list(named.items()):
+        items = list(named.items())
+        for key, value in items:
             try:
                 self.sources.append(self._borrow_familiar(value) or self._borrow(value))
             except Error as error:
@@ -51,6 +53,8 @@ class Borrowed:
                     "copy on one device"
                 ) from error
             self.keys.append(key)
+            if len(items) >= _MANY and len(self.keys) == 1 and self._borrow_alike(items):
+                break
 
     @property
     def stream(self) -> int:
@@ -68,6 +72,27 @@ class Borrowed:
             return self._borrow_plain(tensor.detach() if self._in_place else tensor)
         except (BufferError, RuntimeError):
             return None
+
+    def _borrow_alike(self, items: list[tuple[str, Any]]) -> bool:
+        """`_borrow_familiar` for all at once, which takes half as long, if all are like the first."""
+        keys, tensors = zip(*items, strict=True)
+        kind: Any = type(tensors[0])
+        if kind not in self._familiar or self._in_place or set(map(type, tensors)) != {kind}:
+            return False
+        try:
+            is_lazy = any(map(kind.is_conj, tensors)) or any(map(kind.is_neg, tensors))
+            if is_lazy or set(map(kind.get_device, tensors)) != {self._familiar[kind]}:
+                return False
+            capsules = list(map(self._export, tensors))
+            sizes = map(
+                sys.modules["torch"].UntypedStorage.nbytes, map(kind.untyped_storage, tensors)
+            )
+            offsets = map(kind.storage_offset, tensors)
+            self.sources = list(map(_core.borrow_in_storage, capsules, sizes, offsets))
+        except (BufferError, RuntimeError, Error):
+            return False
+        self.keys = list(keys)
+        return True
 
     def _borrow(self, value: Any) -> _core.Source:
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "core/fail.hpp"
 #include "core/limits.hpp"
@@ -102,14 +103,19 @@ std::vector<std::optional<std::size_t>> find_ties(const NamedViews& tensors) {
 
 std::vector<std::optional<std::size_t>> find_ties(std::span<const TensorView* const> views) {
   using Identity = std::tuple<const void*, Device, DType, Dims, Dims>;
-  std::map<const void*, std::size_t> users;
-  for (const TensorView* view : views) ++users[view->data];
+  std::vector<const void*> addresses(views.size());
+  std::ranges::transform(views, addresses.begin(), &TensorView::data);
+  std::ranges::stable_sort(addresses);  // Quicker than sort() on what is nearly in order.
+  std::set<const void*> used_twice;
+  for (std::size_t i = 1; i < addresses.size(); ++i) {
+    if (addresses[i] == addresses[i - 1]) used_twice.insert(addresses[i]);
+  }
 
   std::map<Identity, std::size_t> first;
   std::vector<std::optional<std::size_t>> ties(views.size());
   for (std::size_t i = 0; i < views.size(); ++i) {
     const TensorView& view = *views[i];
-    if (users[view.data] == 1 || is_empty(view.shape)) continue;
+    if (!used_twice.contains(view.data) || is_empty(view.shape)) continue;
     Dims strides = is_row_major(view.shape, view.strides) ? Dims() : view.strides;
     const auto [found, is_new] =
         first.try_emplace({view.data, view.device, view.dtype, view.shape, std::move(strides)}, i);

@@ -71,7 +71,7 @@ void Manifest::sort_keys() {
   const auto key_of = [this](std::uint32_t position) { return key(position); };
   sorted_.resize(rows_.size());
   std::iota(sorted_.begin(), sorted_.end(), 0);
-  std::ranges::sort(sorted_, {}, key_of);
+  std::ranges::stable_sort(sorted_, {}, key_of);  // Keys mostly come in sorted runs.
   if (const auto twice = std::ranges::adjacent_find(sorted_, {}, key_of); twice != sorted_.end()) {
     fail<InvalidArgument>("the key {} is given twice", quote(key(*twice)));
   }

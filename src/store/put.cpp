@@ -24,12 +24,13 @@ std::vector<std::vector<Piece>> plan_pieces(const Manifest& manifest, const Name
       pieces[row.region].push_back(
           {{row.offset, bytes}, &view, is_dense(view.shape, view.strides)});
   };
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
+  for (const std::size_t i : manifest.sorted()) {
     if (!slots[i].tied_to && !slots[i].view_offset) add(i, tensors[i].second);
   }
   for (const ViewGroup& group : groups) add(group.members[0], group.bytes);
   for (std::vector<Piece>& list : pieces) {
-    std::ranges::sort(list, {}, [](const Piece& piece) { return piece.to.offset; });
+    const auto offset_of = [](const Piece& piece) { return piece.to.offset; };
+    if (!std::ranges::is_sorted(list, {}, offset_of)) std::ranges::sort(list, {}, offset_of);
   }
   return pieces;
 }
@@ -61,6 +62,7 @@ Unpublished Unpublished::copy_of(const Store& store, StreamRef stream, std::stri
   check_views(tensors);
   const std::vector<std::optional<std::size_t>> ties = find_ties(tensors);
   std::vector<Slot> slots;
+  slots.reserve(tensors.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const auto& [key, view] = tensors[i];
     const Device device = details.devices.empty() ? options.device.value_or(view.device)

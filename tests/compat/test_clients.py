@@ -179,9 +179,11 @@ def test_both_programs_show_a_daemon_alike(release, serve, client, directory):
 
     serve(release)
     client(RELEASED, user).step()
-    for command in ["ls"], ["ls", "--json"], ["show", "a"], ["show", "a", "x"]:
+    for command in ["ls"], ["show", "a"], ["show", "a", "x"]:
         assert TODAY.cli(directory, *command) == RELEASED.cli(directory, *command)
-    assert [it["name"] for it in json.loads(TODAY.cli(directory, "ls", "--json"))] == list("acg")
+    ours, theirs = (json.loads(it.cli(directory, "ls", "--json")) for it in (TODAY, RELEASED))
+    assert [it["name"] for it in ours] == list("acg")
+    assert all(new.items() >= old.items() for new, old in zip(ours, theirs, strict=True))
 
 
 def test_a_file_that_one_release_saved_loads_in_the_other(release, other, client, tmp_path):

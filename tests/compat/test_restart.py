@@ -77,7 +77,7 @@ def newcomer(store, rig):
 def test_everything_in_flight_carries_on(release, other, serve, client, directory):
     def snapshot():
         status = json.loads(release.cli(directory, "status", "--json"))
-        return release.cli(directory, "ls", "--json"), status["entries"], status["channels"]
+        return RELEASED.cli(directory, "ls", "--json"), status["entries"], status["channels"]
 
     serve(release, "--limit=cpu=1GiB")
     owning, waiting, following, sending = peers = [

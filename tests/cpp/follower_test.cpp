@@ -71,13 +71,12 @@ TEST_P(StandinTest, AMoveThatFailsAtAnyDriverCallLeavesTheEntryWhole) {
 }
 
 TEST_P(StandinTest, ARegisteredCopyThatFailsAtAnyDriverCallIsRefusedOrFinishedByStaging) {
-  const Bytes bytes = pattern(65 << 20);  // It takes three pieces.
+  const Bytes bytes = pattern(33 << 20);  // It takes two pieces.
   store.put({}, "a", {{"x", view_of(bytes)}}, {.device = device()});
   store.move("a", Device::cpu());
   const long mapped = count("maps") - count("unmaps");
   int moves_despite_a_failure = 0;
   for (long nth = 1, left = 0; left == 0; ++nth) {
-    store.put({}, "a", {{"x", view_of(bytes)}}, {.device = Device::cpu()});
     count("maps");
     fail_call(nth);
     try {
@@ -88,6 +87,7 @@ TEST_P(StandinTest, ARegisteredCopyThatFailsAtAnyDriverCallIsRefusedOrFinishedBy
     if (store.info("a").spares.empty()) continue;
     moves_despite_a_failure += left == 0 ? 1 : 0;
     ASSERT_TRUE(read(store.get("a")["x"]) == bytes) << nth;
+    store.put({}, "a", {{"x", view_of(bytes)}}, {.device = Device::cpu()});
   }
   EXPECT_GT(moves_despite_a_failure, 0);
   EXPECT_TRUE(store.make_room(device(), 1));

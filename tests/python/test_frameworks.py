@@ -60,6 +60,31 @@ def test_torch_views_parameters_and_lazy_signs_arrive(store):
     assert entry["reversed"].tolist() == [2, 1, 0]
 
 
+@pytest.mark.parametrize("odd", ["none", "conj", "neg", "numpy", "sparse", "meta", "freed"])
+def test_one_odd_tensor_among_many_is_treated_as_it_would_be_alone(store, odd):
+    tensors = {f"t{i}": torch.randn(3, 4, dtype=torch.complex64)[i % 3 :] for i in range(100)}
+    usual = tensors["t50"].clone()
+    tensors["t50"] = {
+        "none": lambda: usual,
+        "conj": lambda: usual.conj().resolve_conj().conj(),
+        "neg": lambda: (-usual)._neg_view(),
+        "numpy": usual.numpy,
+        "sparse": usual.to_sparse,
+        "meta": lambda: usual.to("meta"),
+        "freed": usual.clone,
+    }[odd]()
+    if odd == "freed":
+        tensors["t50"].untyped_storage().resize_(0)
+    if odd in ("sparse", "meta", "freed"):
+        with pytest.raises(tensorshm.InvalidArgument, match=f"'t50'.*{odd}"):
+            store.put("a", tensors)
+        return
+    store.put("a", tensors)
+    entry = store.get("a", framework="torch")
+    assert list(entry) == list(tensors)
+    assert all(torch.equal(entry[key], it) for key, it in (tensors | {"t50": usual}).items())
+
+
 def test_a_write_through_torch_reaches_no_other_reader(store):
     store.put("a", torch.zeros(3))
     mine = store.get("a", framework="torch").tensor.add_(1)

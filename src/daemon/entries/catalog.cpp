@@ -60,8 +60,7 @@ Catalog::Catalog(ReplicatedState& state)
 Catalog::Outcome Catalog::apply(const protocol::Publish& publish, const Arrival& arrival) {
   if (const auto done = results_.find(publish.request); done != results_.end())
     return {done->second};
-  check_name(publish.name);
-  check_version(publish.name, publish.if_version);
+  check_conditions(publish);
   const Outcome outcome =
       publish.moved_from ? add_copy(publish, arrival)
                          : add_version(publish, arrival.placing == protocol::Placing::evictable);
@@ -72,6 +71,14 @@ Catalog::Outcome Catalog::apply(const protocol::Publish& publish, const Arrival&
   last_versions_.note_version(publish.name, outcome.result.version);
   remember(publish.request, outcome.result);
   return outcome;
+}
+
+void Catalog::check_conditions(const protocol::Publish& publish) const {
+  check_name(publish.name);
+  check_version(publish.name, publish.if_version);
+  const protocol::Current now = current(publish.name);
+  if (publish.moved_from && (now.version == 0 || now.id != publish.moved_from))
+    fail<Conflict>("{} was replaced or removed while it was being moved", quote(publish.name));
 }
 
 Catalog::Outcome Catalog::add_version(const protocol::Publish& publish, bool evictable) {
@@ -89,9 +96,7 @@ Catalog::Outcome Catalog::add_copy(const protocol::Publish& publish, const Arriv
   const std::string& name = publish.name;
   const protocol::Current before = current(name);
   const bool is_spare = arrival.placing == protocol::Placing::spare;
-  if (before.version == 0 || before.id != *publish.moved_from || (is_spare && spare_of(name))) {
-    fail<Conflict>("{} was replaced or removed while it was being moved", quote(name));
-  }
+  if (is_spare && spare_of(name)) fail<Conflict>("{} has a spare already", quote(name));
   Entry& entry = entries_.at(name);
   if (is_spare) {
     protocol::Current spare = before;

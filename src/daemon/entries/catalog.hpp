@@ -74,6 +74,8 @@ class Catalog {
   /// The entry must exist.
   Outcome erase(const std::string& name);
 
+  /// Throws as apply() would for its name, `if_version` and `moved_from`.
+  void check_conditions(const protocol::Publish& publish) const;
   bool has_applied(const protocol::RequestId& request) const { return results_.contains(request); }
   /// Throws Conflict unless each source is the current version of its name.
   std::vector<VersionKey> resolve(const std::vector<protocol::Source>& sources) const;

@@ -118,17 +118,18 @@ void Entries::add_copy(Call& call, const protocol::Place& place) {
     }
     const bool evictable = publish.moved_from ? tier != nullptr && tier->evictable
                                               : place.placing == protocol::Placing::evictable;
+    catalog_.check_conditions(publish);
+    const auto make_room = [&](const Footprint& wanted) { give_way(wanted, publish.name); };
     VersionTable::VersionState copy = versions_.prepare(publish, catalog_.resolve(publish.sources),
-                                                        std::move(call.fds), evictable);
+                                                        std::move(call.fds), evictable, make_room);
     if (publish.wants_lease) lease.push_back(versions_.lease(copy, peer));
     outcome = tiers_.place(place, std::move(copy));
     context_.reservations.end(publish.id);
   }
   call.log("published", publish.name, outcome.result.version);
   const auto reply = [body = Reply{outcome.result}, lease](Session& it) { it.reply(body, lease); };
-  const auto nothing = [](Session& /*it*/) {};
   conclude(call.id, {versions_.retire(outcome.all_retired()), {publish.name}},
-           publish.waits_for_freeing ? std::function<void(Session&)>(reply) : nothing);
+           publish.waits_for_freeing ? std::function<void(Session&)>(reply) : nullptr);
   if (!publish.waits_for_freeing) reply(call.session);
 }
 
@@ -186,7 +187,7 @@ void Entries::list_tiers(Call& call, const protocol::ListTiers& list) {
 void Entries::conclude(SessionId id, Tiers::Aftermath after, std::function<void(Session&)> reply) {
   context_.state.commit();
   context_.closer.close(std::move(after.retired), [this, id, reply = std::move(reply)] {
-    if (Session* session = connections_.find(id)) reply(*session);
+    if (Session* session = connections_.find(id); session != nullptr && reply) reply(*session);
   });
   for (const std::string& name : after.changed_names) connections_.wake(name);
 }

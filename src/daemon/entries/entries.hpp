@@ -35,7 +35,8 @@ class Entries final : public NameOwner {
   void reserve(Call& call, const protocol::Reserve& reserve);
   void park(Call& call, const protocol::Park& park);
   void usage(Call& call, const protocol::Usage& usage);
-  /// Commits, and calls `reply` once the memory is free, unless the session has ended by then.
+  void give_way(const Footprint& wanted, const std::string& kept_name = {});
+  /// Commits, and calls any `reply` once the memory is free, unless the session has ended by then.
   void conclude(SessionId id, Tiers::Aftermath after, std::function<void(Session&)> reply);
 
   /// Gives `current` its count of opens.

@@ -225,15 +225,17 @@ void Evictor::refuse(const Asking& asking, const Demands& demands,
   throw OutOfMemory(message);
 }
 
-Tiers::Aftermath Evictor::give_way(const Footprint& wanted, Turns::Time now) {
+Tiers::Aftermath Evictor::give_way(const Footprint& wanted, const std::string& kept_name,
+                                   Turns::Time now) {
   Tiers::Aftermath after;
+  if (!context_.account.has_limits()) return after;
   const Demands demands = context_.account.demands_of(wanted);
   if (!is_any_short(demands)) return after;
   const std::vector<Resident> residents = tiers_.residents();
   const MayTake is_unclaimed = unclaimed(now);
   const auto goes_at_once = [&](const Resident& it, WhichCopy which) {
-    return (it.has_spare || it.device == the_host) && is_unclaimed(it, which) &&
-           !os::is_leased(*tiers_.copy_of(it.name, which).manifest);
+    return it.name != kept_name && (it.has_spare || it.device == the_host) &&
+           is_unclaimed(it, which) && !os::is_leased(*tiers_.copy_of(it.name, which).manifest);
   };
   if (const auto plan = plan_eviction(demands, residents, goes_at_once))
     tiers_.carry_out(*plan, after);

@@ -29,7 +29,7 @@ class Evictor {
   Decision decide(const protocol::Reserve& request, const os::SharedFd& witness, const Id& process,
                   Turns::Time now);
   /// For a client that can neither copy nor wait: evicts what takes no copy, if that is enough.
-  Tiers::Aftermath give_way(const Footprint& wanted, Turns::Time now);
+  Tiers::Aftermath give_way(const Footprint& wanted, const std::string& kept_name, Turns::Time now);
   /// See protocol::Current::must_ask().
   bool must_ask(const std::string& name, Turns::Time now) const;
 

@@ -5,13 +5,15 @@
 
 namespace tensorshm::daemon {
 
+void Entries::give_way(const Footprint& wanted, const std::string& kept_name) {
+  Tiers::Aftermath after = evictor_.give_way(wanted, kept_name, os::Clock::now());
+  if (!after.is_empty()) conclude({}, std::move(after), {});
+}
+
 void Entries::room(Call& call, const protocol::Room& room) {
-  Tiers::Aftermath after = evictor_.give_way({room.regions}, os::Clock::now());
-  if (after.is_empty()) {
-    context_.account.check_room({room.regions});
-    return call.session.reply(protocol::Nothing{});
-  }
-  conclude(call.id, std::move(after), [](Session& it) { it.reply(protocol::Nothing{}); });
+  give_way({room.regions});
+  context_.account.check_room({room.regions});
+  call.session.reply(protocol::Nothing{});
 }
 
 void Entries::reserve(Call& call, const protocol::Reserve& reserve) {
@@ -26,7 +28,7 @@ void Entries::reserve(Call& call, const protocol::Reserve& reserve) {
     if (reply.found.version != 0)
       fds = open(call, reply.name, reply.found, decision.step != Evictor::Step::copy);
   } catch (const Error&) {
-    conclude(call.id, std::move(decision.after), [](Session& /*it*/) {});
+    conclude(call.id, std::move(decision.after), {});
     throw;
   }
   if (decision.after.is_empty()) {

@@ -32,8 +32,7 @@ Catalog::Arrival Tiers::arrival_of(const protocol::Place& request,
   const protocol::Publish& publish = request.publish;
   if (!publish.moved_from)
     return {request.placing == Placing::evictable ? request.placing : Placing::plain};
-  if (find(publish.name) == nullptr || catalog_.current(publish.name).id != publish.moved_from)
-    return {};  // The catalog refuses it.
+  catalog_.check_conditions(publish);
   const VersionTable::VersionState& before = copy_of(publish.name);
   // A spare comes back region by region, so it must have the regions of the copy that it is for.
   const bool is_alike = before.layout.size() == copy.layout.size() && copy.layout.size() <= 2;

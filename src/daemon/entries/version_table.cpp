@@ -154,9 +154,10 @@ RetiredFds VersionTable::forget(const VersionKey& key) {
   return retired;
 }
 
-VersionTable::VersionState VersionTable::prepare(const protocol::Publish& publish,
-                                                 const std::vector<VersionKey>& sources,
-                                                 std::vector<os::Fd> fds, bool evictable) {
+VersionTable::VersionState VersionTable::prepare(
+    const protocol::Publish& publish, const std::vector<VersionKey>& sources,
+    std::vector<os::Fd> fds, bool evictable,
+    const std::function<void(const Footprint&)>& make_room) {
   if (fds.empty() || !os::is_sealed(fds.back()))
     fail<FormatError>("a manifest must be a sealed memfd");
   const ManifestSummary summary = read_summary(fds.back());
@@ -165,6 +166,7 @@ VersionTable::VersionState VersionTable::prepare(const protocol::Publish& publis
     protocol::check_evictable(Manifest::decode(os::MappedFile(fds.back()).content()).summary);
   }
   const Footprint footprint = footprint_of(summary, fds.back());
+  if (make_room) make_room(footprint);
   account_.check_room(footprint);
   VersionState version;
   version.charge = account_.charge(footprint);

@@ -62,7 +62,8 @@ class VersionTable {
 
   /// Does all of adding a version that can fail. `fds` are the segments and then the manifest.
   VersionState prepare(const protocol::Publish& publish, const std::vector<VersionKey>& sources,
-                       std::vector<os::Fd> fds, bool evictable = false);
+                       std::vector<os::Fd> fds, bool evictable = false,
+                       const std::function<void(const Footprint&)>& make_room = {});
   void add(const VersionKey& key, VersionState version);
   RetiredFds retire(const VersionKey& key);
   RetiredFds retire(std::span<const VersionKey> keys);
