@@ -74,7 +74,7 @@ class Borrowed:
             return None
 
     def _borrow_alike(self, items: list[tuple[str, Any]]) -> bool:
-        """`_borrow_familiar` for all at once, which takes half as long, if all are like the first."""
+        """The same for all at once, which is quicker, if all are like the first."""
         keys, tensors = zip(*items, strict=True)
         kind: Any = type(tensors[0])
         if kind not in self._familiar or self._in_place or set(map(type, tensors)) != {kind}:

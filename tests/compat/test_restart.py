@@ -9,6 +9,7 @@ import numpy as np
 
 from support import channels, groups
 from support.peers import eventually
+from support.releases import RELEASED
 from support.system import daemon_pids, is_running
 
 
