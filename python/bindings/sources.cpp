@@ -31,15 +31,55 @@ Source borrow_capsule(const nb::object& capsule) {
 }
 
 // PyTorch lets a storage shrink under its tensors.
+bool fits_in_storage(const TensorView& view, std::uint64_t storage_bytes, std::uint64_t offset) {
+  const std::uint64_t reach = reach_bytes(view.shape, view.strides, view.dtype);
+  return reach == 0 || offset * element_bytes(view.dtype) + reach <= storage_bytes;
+}
+
 Source borrow_in_storage(const nb::object& capsule, std::uint64_t storage_bytes,
                          std::uint64_t offset) {
   Source source = borrow_capsule(capsule);
-  const TensorView& view = source.view;
-  const std::uint64_t reach = reach_bytes(view.shape, view.strides, view.dtype);
-  if (reach != 0 && offset * element_bytes(view.dtype) + reach > storage_bytes) {
+  if (!fits_in_storage(source.view, storage_bytes, offset))
     fail<InvalidArgument>("its storage was freed or shrunk, as FSDP does; gather it first");
-  }
   return source;
+}
+
+/// DLPack 1.3's table of a tensor class's functions, which older headers lack.
+struct ExchangeApi {
+  DLPackVersion version;
+  std::array<void*, 4> unused;
+  int (*describe)(void* tensor, DLTensor* out);
+};
+
+/// Borrows the values of `tensors` in one pass, with no capsule for each. Nothing unless all are
+/// PyTorch tensors of the class and on the device of `like`, with no lazy sign or conjugation.
+std::optional<nb::list> borrow_alike(const nb::list& tensors, const Source& like,
+                                     const nb::capsule& functions) {
+  const auto& api = *static_cast<const ExchangeApi*>(functions.data("dlpack_exchange_api"));
+  if (api.version.major != DLPACK_MAJOR_VERSION || api.describe == nullptr) return std::nullopt;
+  const nb::handle kind = tensors[0].type();
+  const auto method = [&](const char* name) -> nb::object { return kind.attr(name); };
+  const nb::object is_conj = method("is_conj");
+  const nb::object is_neg = method("is_neg");
+  const nb::object storage_of = method("untyped_storage");
+  const nb::object offset_of = method("storage_offset");
+  const nb::object bytes_of = storage_of(tensors[0]).type().attr("nbytes");
+  nb::list sources;
+  for (const nb::handle tensor : tensors) {
+    if (!tensor.type().is(kind) || nb::cast<bool>(is_conj(tensor)) ||
+        nb::cast<bool>(is_neg(tensor)))
+      return std::nullopt;
+    DLTensor described{};
+    if (api.describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+    Source source{from_dlpack(described), storage_of(tensor)};
+    if (source.view.device != like.view.device ||
+        !fits_in_storage(source.view, nb::cast<std::uint64_t>(bytes_of(source.owner)),
+                         nb::cast<std::uint64_t>(offset_of(tensor)))) {
+      return std::nullopt;
+    }
+    sources.append(std::move(source));
+  }
+  return sources;
 }
 
 Dims in_elements(Dims stride_bytes, DType dtype) {
@@ -95,6 +135,7 @@ void bind_sources(nb::module_& module) {
       .def_prop_ro("device", [](const Source& self) { return to_string(self.view.device); });
   module.def("borrow_capsule", borrow_capsule);
   module.def("borrow_in_storage", borrow_in_storage);
+  module.def("borrow_alike", borrow_alike);
   module.def("borrow_buffer", borrow_buffer);
   module.def("borrow_pointer", borrow_pointer);
   module.def(

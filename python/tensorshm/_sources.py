@@ -38,11 +38,11 @@ class Borrowed:
         self._torch_gpus = {-1}
         #: For each class of PyTorch tensor, the device whose stream has been seen to.
         self._familiar: dict[type, int] = {}
-        self.keys: list[str] = []
         self.sources: list[_core.Source] = []
         # A lazy mapping queues its work first, and only then is a stream waited for.
-        items = list(named.items())
-        for key, value in items:
+        named = named if type(named) is dict else dict(named.items())
+        self.keys, values = list(named), list(named.values())
+        for key, value in zip(self.keys, values, strict=True):
             try:
                 self.sources.append(self._borrow_familiar(value) or self._borrow(value))
             except Error as error:
@@ -52,8 +52,9 @@ class Borrowed:
                     f"tensor {key!r}: its framework cannot export it ({error}); make a dense "
                     "copy on one device"
                 ) from error
-            self.keys.append(key)
-            if len(items) >= _MANY and len(self.keys) == 1 and self._borrow_alike(items):
+            is_first_of_many = len(self.sources) == 1 and len(values) >= _MANY
+            if is_first_of_many and (sources := self._borrow_alike(values)):
+                self.sources = sources
                 break
 
     @property
@@ -73,26 +74,16 @@ class Borrowed:
         except (BufferError, RuntimeError):
             return None
 
-    def _borrow_alike(self, items: list[tuple[str, Any]]) -> bool:
-        """The same for all at once, which is quicker, if all are like the first."""
-        keys, tensors = zip(*items, strict=True)
-        kind: Any = type(tensors[0])
-        if kind not in self._familiar or self._in_place or set(map(type, tensors)) != {kind}:
-            return False
+    def _borrow_alike(self, tensors: list[Any]) -> list[_core.Source] | None:
+        """The same for all at once, which is quicker still, if all are like the first."""
+        kind = type(tensors[0])
+        functions = getattr(kind, "__dlpack_c_exchange_api__", None)  # From PyTorch 2.10 on.
+        if functions is None or kind not in self._familiar or self._in_place:
+            return None
         try:
-            is_lazy = any(map(kind.is_conj, tensors)) or any(map(kind.is_neg, tensors))
-            if is_lazy or set(map(kind.get_device, tensors)) != {self._familiar[kind]}:
-                return False
-            capsules = list(map(self._export, tensors))
-            sizes = map(
-                sys.modules["torch"].UntypedStorage.nbytes, map(kind.untyped_storage, tensors)
-            )
-            offsets = map(kind.storage_offset, tensors)
-            self.sources = list(map(_core.borrow_in_storage, capsules, sizes, offsets))
-        except (BufferError, RuntimeError, Error):
-            return False
-        self.keys = list(keys)
-        return True
+            return _core.borrow_alike(tensors, self.sources[0], functions)
+        except (BufferError, RuntimeError, TypeError, Error):
+            return None
 
     def _borrow(self, value: Any) -> _core.Source:
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
