@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 import tensorshm
 from bare_driver import Segment, copy
 from harness import (
+    SCRUB_SECONDS,
     Row,
     Shapes,
     await_unmapping,
@@ -123,12 +124,12 @@ def time_puts(store: tensorshm.Store, tensors: dict[str, Any]) -> tuple[list[flo
         ours.append(timed(lambda: store.put("model", tensors))[0])
         assert checksums(store.get("model", framework="torch")) == expected
         store.remove("model", wait=10)
-        time.sleep(0.05)  # The driver scrubs freed memory, which would slow the next copy.
+        time.sleep(SCRUB_SECONDS)
         seconds, segment = timed(lambda: put_bare(tensors))
         segment.unmap()
         os.close(segment.fd)
         floor.append(seconds)
-        time.sleep(0.05)
+        time.sleep(SCRUB_SECONDS)
     return ours, floor
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,9 @@ import torch
 
 import memory_saver
 import tensorshm
+from bare_driver import Segment
 from harness import (
+    SCRUB_SECONDS,
     Row,
     await_unmapping,
     checksums,
@@ -57,7 +60,7 @@ class Peer:
         self._times = {}
         for retains in (True, False) if HAS_PEER else ():
             with other_process() as call:
-                rounds = ROUNDS if retains else 2
+                rounds = ROUNDS if retains else 1
                 self._times[retains] = call(memory_saver.time_all, llama_shapes(), retains, rounds)
 
     def best(self, work: str) -> float | None:
@@ -128,6 +131,15 @@ def time_until_free(work: Callable[[], Any]) -> float:
     return timed(work_and_wait)[0]
 
 
+def time_bare_frees() -> list[float]:
+    samples = []
+    for _ in range(ROUNDS):
+        segment = Segment(int(GIGABYTES * 1e9))
+        time.sleep(SCRUB_SECONDS)
+        samples.append(time_until_free(lambda: (segment.unmap(), os.close(segment.fd))))  # noqa: B023
+    return samples
+
+
 def bench_followers(
     store: tensorshm.Store, expected: dict[str, dict[str, int]], peer: Peer, up: float
 ) -> Iterator[Row]:
@@ -143,10 +155,14 @@ def bench_followers(
     follower = followers["b"]
     for _ in range(ROUNDS):
         parks.append(time_until_free(lambda: (follower.sleep(), store.move("b", "cpu"))))
+        time.sleep(SCRUB_SECONDS)
         wakes.append(timed(lambda: (store.move("b", "cuda", keep=True), follower.refresh()))[0])
         assert checksums(follower) == expected["b"]
     work = "each later park, until the GPU's memory is free"
-    yield Row(work, milliseconds(parks), peer.describe("park"), "", "10 ms", median(parks) <= 0.01)
+    floor = f"the driver's unmap and free {milliseconds(time_bare_frees())}"
+    yield Row(
+        work, milliseconds(parks), peer.describe("park"), floor, "10 ms", median(parks) <= 0.01
+    )
     share, work = rate(wakes) / up, "wake of a follower that has woken before"
     ours, floor = f"{rates(wakes)}, {median(wakes):.2f} s", f"the link {up:.1f}: {share:.0%}"
     yield Row(work, ours, peer.describe("wake"), floor, "95%", share >= 0.95)

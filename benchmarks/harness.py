@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 import tensorshm
 
 PROGRAM = Path(tensorshm._core.__file__).parent / "bin" / "tensorshm"
+#: The driver scrubs freed memory, which slows a copy that comes within this time of freeing 16 GB.
+SCRUB_SECONDS = 0.06
 Shapes = dict[str, tuple[int, ...]]
 
 

@@ -1,10 +1,11 @@
 """The peer of bench_tiers.py: torch_memory_saver. Each function runs in a process of its own."""
 
+import time
 from typing import Any
 
 import torch
 
-from harness import Shapes, checksums, random_tensors, timed
+from harness import SCRUB_SECONDS, Shapes, checksums, random_tensors, timed
 
 _models: dict[str, dict[str, Any]] = {}
 
@@ -41,10 +42,11 @@ def time_all(shapes: Shapes, retains: bool, rounds: int) -> dict[str, list[float
         expected[tag] = checksums(_models[tag])
         first_parks.append(pause(tag))
     resume("b")
-    parks, wakes = [], []
+    parks, wakes, switches = [], [], []
     for leaving, coming in (["ba", "ab"] * rounds)[:rounds]:
-        parks.append(pause(leaving))
-        wakes.append(resume(coming))
+        switches.append(pause(leaving) + resume(coming))
         assert checksums(_models[coming]) == expected[coming]
-    switches = [park + wake for park, wake in zip(parks, wakes, strict=True)]
+        parks.append(pause(coming))
+        time.sleep(SCRUB_SECONDS)
+        wakes.append(resume(coming))
     return {"first park": first_parks, "park": parks, "wake": wakes, "switch": switches}

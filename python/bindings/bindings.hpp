@@ -72,6 +72,12 @@ struct Source {
   bool read_only = false;
 };
 
+/// Many tensors that are borrowed for a `put`.
+struct Batch {
+  NamedViews views;
+  nb::list storages;
+};
+
 /// The key, shape, dtype and strides of a spec.
 using SpecFields = std::tuple<nb::handle, Dims, std::string_view, Dims>;
 

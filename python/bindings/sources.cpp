@@ -51,10 +51,10 @@ struct ExchangeApi {
   int (*describe)(void* tensor, DLTensor* out);
 };
 
-/// Borrows the values of `tensors` in one pass, with no capsule for each. Nothing unless all are
-/// PyTorch tensors of the class and on the device of `like`, with no lazy sign or conjugation.
-std::optional<nb::list> borrow_alike(const nb::list& tensors, const Source& like,
-                                     const nb::capsule& functions) {
+/// Borrows `tensors` in one pass, with no Python object for each. Nothing unless all are PyTorch
+/// tensors of one class, on the device of `like`, with no lazy sign or conjugation.
+std::optional<Batch> borrow_alike(const nb::list& keys, const nb::list& tensors, const Source& like,
+                                  const nb::capsule& functions) {
   const auto& api = *static_cast<const ExchangeApi*>(functions.data("dlpack_exchange_api"));
   if (api.version.major != DLPACK_MAJOR_VERSION || api.describe == nullptr) return std::nullopt;
   const nb::handle kind = tensors[0].type();
@@ -64,22 +64,25 @@ std::optional<nb::list> borrow_alike(const nb::list& tensors, const Source& like
   const nb::object storage_of = method("untyped_storage");
   const nb::object offset_of = method("storage_offset");
   const nb::object bytes_of = storage_of(tensors[0]).type().attr("nbytes");
-  nb::list sources;
+  Batch batch;
+  batch.views.reserve(tensors.size());
   for (const nb::handle tensor : tensors) {
-    if (!tensor.type().is(kind) || nb::cast<bool>(is_conj(tensor)) ||
-        nb::cast<bool>(is_neg(tensor)))
-      return std::nullopt;
+    if (!tensor.type().is(kind) || nb::cast<bool>(is_neg(tensor))) return std::nullopt;
     DLTensor described{};
     if (api.describe(tensor.ptr(), &described) != 0) throw nb::python_error();
-    Source source{from_dlpack(described), storage_of(tensor)};
-    if (source.view.device != like.view.device ||
-        !fits_in_storage(source.view, nb::cast<std::uint64_t>(bytes_of(source.owner)),
+    const TensorView& view =
+        batch.views.emplace_back(text(keys[batch.views.size()], "a key"), from_dlpack(described))
+            .second;
+    const nb::object storage = storage_of(tensor);
+    batch.storages.append(storage);
+    if (view.device != like.view.device ||
+        (described.dtype.code == kDLComplex && nb::cast<bool>(is_conj(tensor))) ||
+        !fits_in_storage(view, nb::cast<std::uint64_t>(bytes_of(storage)),
                          nb::cast<std::uint64_t>(offset_of(tensor)))) {
       return std::nullopt;
     }
-    sources.append(std::move(source));
   }
-  return sources;
+  return batch;
 }
 
 Dims in_elements(Dims stride_bytes, DType dtype) {
@@ -135,6 +138,7 @@ void bind_sources(nb::module_& module) {
       .def_prop_ro("device", [](const Source& self) { return to_string(self.view.device); });
   module.def("borrow_capsule", borrow_capsule);
   module.def("borrow_in_storage", borrow_in_storage);
+  nb::class_<Batch>(module, "Batch");  // NOLINT(bugprone-unused-raii): it registers the class.
   module.def("borrow_alike", borrow_alike);
   module.def("borrow_buffer", borrow_buffer);
   module.def("borrow_pointer", borrow_pointer);

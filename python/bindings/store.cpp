@@ -34,6 +34,13 @@ std::uint64_t put(const Store& store, nb::handle name, const nb::list& keys,
   return put_with(store, to_stream(stream), checked, views, options, details);
 }
 
+std::uint64_t put_batch(const Store& store, nb::handle name, const Batch& batch,
+                        const PutOptions& options, std::uintptr_t stream) {
+  const std::string_view checked = to_name(name);
+  const Unlocked unlocked;
+  return store.put(to_stream(stream), checked, batch.views, options);
+}
+
 std::uint64_t share(const Store& store, nb::handle name, const nb::list& keys,
                     const nb::list& sources, const PutOptions& options, std::uintptr_t stream) {
   const std::string_view checked = to_name(name);
@@ -205,6 +212,7 @@ void bind_store(nb::module_& module) {
       .def("close", &Store::close)
       .def("put", put, name, "keys"_a, "sources"_a, "options"_a, "stream"_a,
            "storages"_a = nb::tuple(), "devices"_a = nb::tuple(), "mark"_a = "")
+      .def("put_batch", put_batch, name, "batch"_a, "options"_a, "stream"_a)
       .def("claim", claim, name, "timeout"_a)
       .def("get_with_provenance", get_marked, name)
       .def("share", share, name, "keys"_a, "sources"_a, "options"_a, "stream"_a)

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -38,11 +39,10 @@ class Borrowed:
         self._torch_gpus = {-1}
         #: For each class of PyTorch tensor, the device whose stream has been seen to.
         self._familiar: dict[type, int] = {}
+        self.keys: list[str] = []
         self.sources: list[_core.Source] = []
         # A lazy mapping queues its work first, and only then is a stream waited for.
-        named = named if type(named) is dict else dict(named.items())
-        self.keys, values = list(named), list(named.values())
-        for key, value in zip(self.keys, values, strict=True):
+        for key, value in list(named.items()):
             try:
                 self.sources.append(self._borrow_familiar(value) or self._borrow(value))
             except Error as error:
@@ -52,10 +52,7 @@ class Borrowed:
                     f"tensor {key!r}: its framework cannot export it ({error}); make a dense "
                     "copy on one device"
                 ) from error
-            is_first_of_many = len(self.sources) == 1 and len(values) >= _MANY
-            if is_first_of_many and (sources := self._borrow_alike(values)):
-                self.sources = sources
-                break
+            self.keys.append(key)
 
     @property
     def stream(self) -> int:
@@ -72,17 +69,6 @@ class Borrowed:
             # This refuses sparse, nested, quantized and meta tensors.
             return self._borrow_plain(tensor.detach() if self._in_place else tensor)
         except (BufferError, RuntimeError):
-            return None
-
-    def _borrow_alike(self, tensors: list[Any]) -> list[_core.Source] | None:
-        """The same for all at once, which is quicker still, if all are like the first."""
-        kind = type(tensors[0])
-        functions = getattr(kind, "__dlpack_c_exchange_api__", None)  # From PyTorch 2.10 on.
-        if functions is None or kind not in self._familiar or self._in_place:
-            return None
-        try:
-            return _core.borrow_alike(tensors, self.sources[0], functions)
-        except (BufferError, RuntimeError, TypeError, Error):
             return None
 
     def _borrow(self, value: Any) -> _core.Source:
@@ -163,6 +149,22 @@ class Borrowed:
             return _core.borrow_capsule(value.__dlpack__(max_version=(1, 1), **options))
         except TypeError:
             return _core.borrow_capsule(value.__dlpack__(**options))
+
+
+def borrow_batch(tensors: Any, stream: Any) -> tuple[_core.Batch, int] | None:
+    """A quicker `Borrowed`, and its stream, for a dict of many PyTorch tensors that are alike."""
+    if type(tensors) not in (dict, OrderedDict) or not _MANY <= len(tensors) <= _core.MAX_TENSORS:
+        return None
+    keys, values = list(tensors), list(tensors.values())
+    first, kind = Borrowed({keys[0]: values[0]}, stream), type(values[0])
+    functions = getattr(kind, "__dlpack_c_exchange_api__", None)  # From PyTorch 2.10 on.
+    if functions is None or kind not in first._familiar:
+        return None
+    try:
+        batch = _core.borrow_alike(keys, values, first.sources[0], functions)
+    except (BufferError, RuntimeError, TypeError, Error):
+        return None  # `Borrowed` says which tensor it is.
+    return batch and (batch, first.stream)
 
 
 def borrow_one(tensor: Any) -> _core.Source:

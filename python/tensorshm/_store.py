@@ -30,7 +30,7 @@ from ._group import Group
 from ._listing import EntryInfo, Usage, entry_info
 from ._receiver import Receiver
 from ._sender import Mode, Sender
-from ._sources import BARE_KEY, Borrowed, storage_of
+from ._sources import BARE_KEY, Borrowed, borrow_batch, storage_of
 
 _claims: set[tuple[int, int, str, str]] = set()
 
@@ -92,6 +92,8 @@ class Store:
         )
 
     def _put(self, name: str, tensors: Any, options: _core.PutOptions, stream: Any) -> int:
+        if batch := borrow_batch(tensors, stream):
+            return self._native.put_batch(name, batch[0], options, batch[1])
         borrowed = Borrowed(tensors, stream)
         return self._native.put(name, borrowed.keys, borrowed.sources, options, borrowed.stream)
 

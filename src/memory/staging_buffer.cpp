@@ -17,14 +17,9 @@ struct IdleBuffers {
   std::map<Backend*, std::vector<std::unique_ptr<StagingBuffer>>> by_backend;
 };
 
-// Huge pages make pinning several times quicker than the driver's own pinned allocation.
 Range allocate_pinned(Backend& backend, std::uint64_t bytes) {
-  const Range range = os::reserve_addresses(bytes);
-  ::madvise(range.data(), bytes, MADV_HUGEPAGE);
-  ::madvise(range.data(), bytes, MADV_DONTFORK);
+  const Range range = allocate_for_pinning(bytes);
   try {
-    if (::mprotect(range.data(), bytes, PROT_READ | PROT_WRITE) != 0)
-      os::throw_errno("allocate a staging buffer");
     backend.memory().pin(range, Access::write);
   } catch (...) {
     ::munmap(range.data(), bytes);
@@ -34,6 +29,18 @@ Range allocate_pinned(Backend& backend, std::uint64_t bytes) {
 }
 
 }  // namespace
+
+Range allocate_for_pinning(std::uint64_t bytes) {
+  const Range range = os::reserve_addresses(bytes);
+  if (::mprotect(range.data(), bytes, PROT_READ | PROT_WRITE) != 0) {
+    const int error = errno;
+    ::munmap(range.data(), bytes);
+    os::throw_errno("allocate a staging buffer", error);
+  }
+  ::madvise(range.data(), bytes, MADV_HUGEPAGE);
+  ::madvise(range.data(), bytes, MADV_DONTFORK);
+  return range;
+}
 
 StagingBuffer::StagingBuffer(Backend& backend)
     : backend_(backend),

@@ -7,6 +7,10 @@
 
 namespace tensorshm {
 
+/// Private memory of huge pages, which are several times quicker to pin than the driver's own
+/// pinned allocation is to make. A forked child does not get it.
+Range allocate_for_pinning(std::uint64_t bytes);
+
 /// What one thread needs to stream bytes through a device: while one small pinned buffer is being
 /// filled, the other is on the link. Pinning is slow and unpinning waits for the whole GPU, so
 /// staging buffers are kept for the life of the process.

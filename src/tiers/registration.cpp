@@ -13,14 +13,17 @@
 #include "os/lease.hpp"
 #include "os/log.hpp"
 #include "protocol/tier_messages.hpp"
+#include "tiers/tail_stager.hpp"
 
 namespace tensorshm {
 namespace {
 
 // Smaller pieces register more slowly, and larger ones hold up other threads' launches for longer.
-constexpr std::uint64_t piece_bytes = 256 << 20;
+constexpr std::uint64_t piece_bytes = 64 << 20;
 // Less than this takes the staging buffers about a millisecond.
 constexpr std::uint64_t least_bytes = 32 << 20;
+// Less than this is over before a TailStager has made its slots.
+constexpr std::uint64_t least_bytes_for_help = 256 << 20;
 
 struct KeptRegistrations {
   std::atomic<std::size_t> count{0};
@@ -50,15 +53,24 @@ class Registration {
     if (!is_kept && pieces_.empty() && os::make_huge_page(mapping_->range().data()) != 0) return 0;
     usage.gpus = {&gpu_};
     const StagingBuffer::Borrowed staging = StagingBuffer::borrow(gpu_);
+    // A later copy registers what was staged while the link is busy with the rest.
+    TailStager tail(gpu_, staging->stream(), mapping_->range().data(), target,
+                    pieces_.empty() && target.size() >= least_bytes_for_help);
     std::uint64_t done = 0;
-    for (std::size_t i = 0; done < target.size() && (i < pieces_.size() || add_piece(done)); ++i) {
-      const std::uint64_t bytes = std::min<std::uint64_t>(pieces_[i].size(), target.size() - done);
-      gpu_.kernels().copy(staging->stream(), target.data() + done, pieces_[i].data(), bytes);
-      done += bytes;
+    bool is_refused = false;
+    for (std::size_t i = 0;; ++i) {
+      const std::uint64_t end = tail.claim_up_to(done + piece_bytes);
+      if (end == done) break;
+      is_refused = i == pieces_.size() && !add_piece(done);
+      if (is_refused) break;
+      gpu_.kernels().copy(staging->stream(), &target[done], pieces_[i].data(), end - done);
+      done = end;
+      tail.send();
       os::check_interrupt();
     }
+    tail.finish();
     wait_for_stream(gpu_.device(), staging->stream());
-    return done;
+    return is_refused ? done : target.size();
   }
 
   Usage usage;
@@ -66,11 +78,7 @@ class Registration {
  private:
   bool add_piece(std::uint64_t start) {
     const Range rest = mapping_->range().subspan(start);
-    // The link idles during the first piece's registration and the processor during the last copy.
-    const std::uint64_t bytes =
-        std::clamp(std::min<std::uint64_t>(start, round_up(rest.size() / 2, os::huge_page_bytes)),
-                   least_bytes, piece_bytes);
-    const Range piece = rest.first(std::min<std::uint64_t>(bytes, rest.size()));
+    const Range piece = rest.first(std::min<std::uint64_t>(piece_bytes, rest.size()));
     try {
       gpu_.memory().pin(piece, Access::read);
     } catch (const Error& refusal) {

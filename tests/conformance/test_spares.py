@@ -25,7 +25,7 @@ def used(store, device):
     return store.usage()[device].used_bytes // MIB
 
 
-@pytest.mark.parametrize("mebibytes", [4, 101])
+@pytest.mark.parametrize("mebibytes", [4, 101, 301])
 def test_moving_back_to_a_spare_copies_nothing_and_frees_the_gpu(store, rig, mebibytes):
     publish(store, rig, "a", mebibytes, evictable=False)
     follower = store.follow("a")

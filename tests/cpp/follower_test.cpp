@@ -71,19 +71,19 @@ TEST_P(StandinTest, AMoveThatFailsAtAnyDriverCallLeavesTheEntryWhole) {
 }
 
 TEST_P(StandinTest, ARegisteredCopyThatFailsAtAnyDriverCallIsRefusedOrFinishedByStaging) {
-  const Bytes bytes = pattern(33 << 20);  // It takes two pieces.
+  const Bytes bytes = pattern(33 << 20);
   store.put({}, "a", {{"x", view_of(bytes)}}, {.device = device()});
   store.move("a", Device::cpu());
   const long mapped = count("maps") - count("unmaps");
   int moves_despite_a_failure = 0;
-  for (long nth = 1, left = 0; left == 0; ++nth) {
+  for (long nth = 1; nth < 40; ++nth) {  // Later calls only poll for the copy's end.
     count("maps");
     fail_call(nth);
     try {
       store.move("a", device(), {.keep = true});
     } catch (const DeviceError&) {
     }
-    left = fail_call(0);
+    const long left = fail_call(0);
     if (store.info("a").spares.empty()) continue;
     moves_despite_a_failure += left == 0 ? 1 : 0;
     ASSERT_TRUE(read(store.get("a")["x"]) == bytes) << nth;
