@@ -45,7 +45,7 @@ def rates(samples: list[float]) -> str:
 
 
 def link_rates() -> tuple[float, float]:
-    """GB/s to the GPU and from it, for memory that the driver has pinned."""
+    """GB/s to the GPU and from it, for memory that the driver has pinned. Other guests share it."""
     pinned = torch.empty(2 << 30, dtype=torch.uint8, pin_memory=True)
     on_gpu = pinned.cuda()
     up, down = (
@@ -73,7 +73,7 @@ class Peer:
         return f"torch_memory_saver {plain:.2f} s; with `retain_cpu_backup` {retained:.2f} s"
 
 
-def bench_first_copies(store: tensorshm.Store, peer: Peer, up: float, down: float) -> Iterator[Row]:
+def bench_first_copies(store: tensorshm.Store, peer: Peer) -> Iterator[Row]:
     tensors = random_tensors(llama_shapes())
     expected, puts, parks, moves = checksums(tensors), [], [], []
     for _ in range(ROUNDS):
@@ -85,6 +85,7 @@ def bench_first_copies(store: tensorshm.Store, peer: Peer, up: float, down: floa
         store.move("model", "cuda")
         assert checksums(store.get("model", framework="torch")) == expected
         store.remove("model", wait=60)
+    up, down = link_rates()
     floor = f"the link {down:.1f}"
     yield Row("`put` from the GPU to the host", rates(puts), "", floor, "25", rate(puts) >= 25)
     peers = peer.describe("first park")
@@ -100,7 +101,7 @@ def wake_in_new_process(directory: str, expected: dict[str, int]) -> tuple[float
     return seconds, processor_seconds
 
 
-def bench_new_process(store: tensorshm.Store, expected: dict[str, int], up: float) -> Row:
+def bench_new_process(store: tensorshm.Store, expected: dict[str, int]) -> Row:
     samples = []
     for _ in range(3):
         assert store.make_room("cuda", int(GIGABYTES * 1e9)) and store.info("a").evicted_from
@@ -109,6 +110,7 @@ def bench_new_process(store: tensorshm.Store, expected: dict[str, int], up: floa
             samples.append(call(wake_in_new_process, store.directory, expected))
         await_unmapping(store, "a")
     seconds, processor = [it[0] for it in samples], median(it[1] for it in samples)
+    up = link_rates()[0]
     share = rate(seconds) / up
     return Row(
         "wake in a new process",
@@ -141,7 +143,7 @@ def time_bare_frees() -> list[float]:
 
 
 def bench_followers(
-    store: tensorshm.Store, expected: dict[str, dict[str, int]], peer: Peer, up: float
+    store: tensorshm.Store, expected: dict[str, dict[str, int]], peer: Peer
 ) -> Iterator[Row]:
     followers = {}
     for name in "ab":
@@ -152,7 +154,7 @@ def bench_followers(
     for leaving, coming in ["ba", "ab"] * ROUNDS:
         switches.append(timed(followers[leaving].sleep)[0] + timed(followers[coming].refresh)[0])
         assert checksums(followers[coming]) == expected[coming]
-    follower = followers["b"]
+    follower, up = followers["b"], link_rates()[0]
     for _ in range(ROUNDS):
         parks.append(time_until_free(lambda: (follower.sleep(), store.move("b", "cpu"))))
         time.sleep(SCRUB_SECONDS)
@@ -214,8 +216,8 @@ def bench_host_memory(store: tensorshm.Store) -> Row:
 
 def run(store: tensorshm.Store) -> Iterator[Row]:
     torch.cuda.empty_cache()
-    (up, down), peer = link_rates(), Peer()
-    yield from bench_first_copies(store, peer, up, down)
+    peer = Peer()
+    yield from bench_first_copies(store, peer)
     with new_store(f"cuda={1.5 * GIGABYTES}GB") as limited:
         expected = {}
         for name in "ab":
@@ -224,8 +226,8 @@ def run(store: tensorshm.Store) -> Iterator[Row]:
             limited.put(name, tensors, evictable=True)
             del tensors
         torch.cuda.empty_cache()
-        yield bench_new_process(limited, expected["a"], up)
-        yield from bench_followers(limited, expected, peer, up)
+        yield bench_new_process(limited, expected["a"])
+        yield from bench_followers(limited, expected, peer)
         for name in "ab":
             limited.remove(name)
     yield bench_host_memory(store)
