@@ -31,8 +31,8 @@ class RoomRequest {
   void allocate(const std::function<void()>& allocate,
                 const std::function<bool(Response<protocol::Reserve>)>& on_answer = {});
 
-  /// A forked child that has it keeps the room too.
-  os::MappedFile take_lease() { return std::move(lease_); }
+  /// Keeps the room beyond this object, in a forked child too.
+  os::MappedFile take_lease() const { return os::MappedFile(lease_); }
 
  private:
   Response<protocol::Reserve> send();
@@ -42,7 +42,7 @@ class RoomRequest {
   protocol::Reserve request_;
   os::Deadline deadline_;
   os::Fd witness_;
-  os::MappedFile lease_;
+  os::Fd lease_;
   bool measures_ = false;
   bool ignores_devices_ = false;
   std::uint64_t margin_bytes_ = 0;

@@ -40,7 +40,7 @@ def busy(limited):
     """The directory of a store that has something for every metric."""
     store = limited
     for name in AWKWARD_NAMES:
-        store.put(name, bytes(MIB), device="cpu")
+        store.put(name, bytes(MIB), device="cpu", evictable=True)
     store.put("w", bytes(2 * MIB), device="cpu")
     _old = store.get("w")
     store.put("w", {"a": bytes(MIB), "b": bytes(3 * MIB)}, device="cpu")

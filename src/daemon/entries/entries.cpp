@@ -119,7 +119,9 @@ void Entries::add_copy(Call& call, const protocol::Place& place) {
     const bool evictable = publish.moved_from ? tier != nullptr && tier->evictable
                                               : place.placing == protocol::Placing::evictable;
     catalog_.check_conditions(publish);
-    const auto make_room = [&](const Footprint& wanted) { give_way(wanted, publish.name); };
+    const auto make_room = [&](const Footprint& wanted) {
+      if (publish.sources.empty()) give_way(wanted, publish.name);  // They must not be evicted.
+    };
     VersionTable::VersionState copy = versions_.prepare(publish, catalog_.resolve(publish.sources),
                                                         std::move(call.fds), evictable, make_room);
     if (publish.wants_lease) lease.push_back(versions_.lease(copy, peer));

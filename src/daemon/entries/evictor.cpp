@@ -228,7 +228,6 @@ void Evictor::refuse(const Asking& asking, const Demands& demands,
 Tiers::Aftermath Evictor::give_way(const Footprint& wanted, const std::string& kept_name,
                                    Turns::Time now) {
   Tiers::Aftermath after;
-  if (!context_.account.has_limits()) return after;
   const Demands demands = context_.account.demands_of(wanted);
   if (!is_any_short(demands)) return after;
   const std::vector<Resident> residents = tiers_.residents();

@@ -6,6 +6,7 @@
 namespace tensorshm::daemon {
 
 void Entries::give_way(const Footprint& wanted, const std::string& kept_name) {
+  if (catalog_.tiered().empty()) return;
   Tiers::Aftermath after = evictor_.give_way(wanted, kept_name, os::Clock::now());
   if (!after.is_empty()) conclude({}, std::move(after), {});
 }

@@ -10,7 +10,7 @@ using namespace std::chrono_literals;
 // A client asks every 10 ms or sooner. One that has been silent keeps its place for a while, since
 // it may be copying a victim.
 constexpr auto longest_silence = 500ms;
-constexpr auto place_is_kept = 10min;
+constexpr auto place_is_kept = 1min;
 // Nobody yields for longer to a request that gets nowhere, since that one may be waiting for them.
 constexpr auto longest_yield = 10s;
 // Enough for those that wait to have one more look.
