@@ -24,6 +24,8 @@ def main(build: str, jobs: str) -> int:
         *others, unit = parts
         options = [f"--config-file={ROOT}/.clang-tidy", f"--header-filter={OWN_FILES}", "--quiet"]
         options.append("--extra-arg=-Wno-unknown-warning-option")
+        # g++ 12's own stable_sort calls a deprecated function. The build reports any that we call.
+        options.append("--extra-arg=-Wno-deprecated-declarations")
         options += [f"--extra-arg=-include{other}" for other in others]
         result = subprocess.run(
             ["clang-tidy", "-p", build, *options, unit], capture_output=True, text=True

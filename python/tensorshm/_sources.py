@@ -164,7 +164,7 @@ def borrow_batch(tensors: Any, stream: Any) -> tuple[_core.Batch, int] | None:
         batch = _core.borrow_alike(keys, values, first.sources[0], functions)
     except (BufferError, RuntimeError, TypeError, Error):
         return None  # `Borrowed` says which tensor it is.
-    return batch and (batch, first.stream)
+    return None if batch is None else (batch, first.stream)
 
 
 def borrow_one(tensor: Any) -> _core.Source:

@@ -76,8 +76,11 @@ int main(int, char** argv) {
   store.put({}, "put", {{"x", {bytes, {2}, DType::uint8, Device::cpu(), {2}}}}, options);
   store.create("create", {{"x", {{2}, DType::uint8}}}, options).commit();
   store.share({}, "share", {{"x", store.get("put")["x"]}}, options);
+  alignas(GetOrCreateOptions) char more_room[sizeof(GetOrCreateOptions) + 64];
+  std::memset(more_room, 1, sizeof more_room);
   store.get_or_create("load", [&](const PutOptions& it) { load(store, "load", argv[1], it); },
-                      {.device = Device::cpu(), .metadata = options.metadata});
+      *new (more_room) GetOrCreateOptions{.device = Device::cpu(), .metadata = options.metadata});
+  store.move("load", Device::cpu());
   for (const EntryInfo& it : store.list())
     std::printf("%s %s %d,", it.name.c_str(), it.metadata.at("k").c_str(), int(it.nbytes));
 }
@@ -99,3 +102,4 @@ def test_a_program_built_with_the_releases_options_runs_on_todays_library(direct
     )
     printed = TODAY.run(program, tmp_path / "a.npy", directory=directory)
     assert printed == "create v 2,load v 2,put v 2,share v 2,"
+    assert not any(it.evictable for it in tensorshm.connect(directory).list())

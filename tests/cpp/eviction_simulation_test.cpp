@@ -53,8 +53,7 @@ class EvictionSimulation {
 
   void check_that_nothing_stays() {
     clients_ = {};
-    while (server_->catalog.entries().size() != 0)
-      remove(server_->catalog.entries().begin()->first);
+    while (!server_->catalog.entries().empty()) remove(server_->catalog.entries().begin()->first);
     for (const auto& device : server_->context.account.usage().devices)
       EXPECT_EQ(device.used_bytes, 0);
     EXPECT_TRUE(server_->versions.all().empty());

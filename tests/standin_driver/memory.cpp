@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <fstream>
 #include <set>
+#include <sstream>
 #include <string>
 
 #include "state.hpp"
@@ -58,12 +59,15 @@ std::size_t bytes_in_all_processes(int physical) {
     }
     std::ifstream maps(process->path() / "maps");
     for (std::string line; std::getline(maps, line);) {
+      if (!line.ends_with(label)) continue;
       std::size_t start = 0;
       std::size_t stop = 0;
       ino_t inode = 0;
-      if (line.ends_with(label) &&
-          std::sscanf(line.c_str(), "%zx-%zx %*s %*s %*s %lu", &start, &stop, &inode) == 3)
-        sizes[inode] = stop - start;
+      std::string skipped;
+      char dash = 0;
+      std::istringstream(line) >> std::hex >> start >> dash >> stop >> skipped >> skipped >>
+          skipped >> std::dec >> inode;
+      sizes[inode] = stop - start;
     }
   }
   std::size_t bytes = 0;

@@ -9,7 +9,7 @@ using namespace std::chrono_literals;
 
 // A client asks every 10 ms or sooner. One that has been silent keeps its place for a while, since
 // it may be copying a victim.
-constexpr auto longest_silence = 500ms;
+constexpr auto longest_pause = 500ms;
 constexpr auto place_is_kept = 1min;
 // Nobody yields for longer to a request that gets nowhere, since that one may be waiting for them.
 constexpr auto longest_yield = 10s;
@@ -17,7 +17,7 @@ constexpr auto longest_yield = 10s;
 constexpr auto least_yield = 50ms;
 
 bool is_waiting(const Turns::Turn& turn, Turns::Time now) {
-  return now - turn.seen < longest_silence;
+  return now - turn.seen < longest_pause;
 }
 
 }  // namespace
