@@ -46,7 +46,7 @@ struct GetOrCreateOptions {
   Metadata metadata{};
   bool replace = false;
   /// How long to wait for another caller that is making it. Unless that is for ever, it is
-  /// also how long to wait for room to bring it back.
+  /// also how long to wait for room.
   Seconds timeout = forever;
   Access access = Access::read;
   /// As in PutOptions, for the caller that makes it.

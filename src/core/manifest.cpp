@@ -106,6 +106,12 @@ std::string Manifest::encode() const {
   return out.take();
 }
 
+std::uint64_t Manifest::encoded_bytes() const {
+  return format_end + Encoder::of(summary).size() + 4 * sizeof(std::uint64_t) +
+         std::span(rows_).size_bytes() + std::span(dims_).size_bytes() +
+         std::span(sorted_).size_bytes() + keys_.size();
+}
+
 bool Manifest::row_is_sound(std::size_t position) const {
   const Row& row = rows_[position];
   if (row.region >= summary.regions.size() || row.lender > summary.lenders.size() ||

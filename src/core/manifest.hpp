@@ -118,6 +118,8 @@ class Manifest {
   std::vector<std::uint64_t> used_bytes() const;
 
   std::string encode() const;
+  /// The size of that, at a small cost.
+  std::uint64_t encoded_bytes() const;
   /// Throws FormatError unless every tensor has a possible shape and lies, aligned, inside its
   /// region. Throws Unsupported for a format from a later release.
   static Manifest decode(std::string_view bytes);

@@ -54,7 +54,7 @@ struct Reserve {
   Id id{};
   std::vector<Region> regions{};
   Purpose purpose = Purpose::lasting;
-  std::string name{};                ///< An entry that is not evicted for it.
+  std::string name{};                ///< An entry that must stay in the store.
   std::uint64_t overhead_bytes = 0;  ///< Room is made for them too, and not kept.
   /// How long it waits for others to let go. Unset is for ever.
   std::optional<std::uint64_t> timeout_milliseconds{0};

@@ -1,5 +1,7 @@
 #include "store/draft.hpp"
 
+#include <unistd.h>
+
 #include "backend/devices.hpp"
 #include "client/provenance.hpp"
 #include "memory/staging_buffer.hpp"
@@ -39,9 +41,12 @@ Unpublished::Unpublished(const Store& store, std::string_view name, Manifest lay
   }
   using enum protocol::Reserve::Purpose;
   const bool is_brief = options.evictable && lifetime == Lifetime::one_call;
+  // A draft may be abandoned, and must then have cost its name nothing.
+  const bool needs_name = options.if_version || lifetime == Lifetime::draft;
   RoomRequest room(*detail::Client::of(store),
                    {summary.id, summary.regions, is_brief ? evictable : lasting,
-                    options.if_version ? std::string(name) : ""});
+                    needs_name ? std::string(name) : "",
+                    round_up(version_->manifest.encoded_bytes(), ::getpagesize())});
   room.ask();
   room.allocate([this] { allocate(); });
   version_->reservation = room.take_lease();
@@ -50,6 +55,11 @@ Unpublished::Unpublished(const Store& store, std::string_view name, Manifest lay
 
 void Unpublished::allocate() {
   auto [mappings, segments] = create_all(version_->manifest.summary.regions);
+  for (const Region& region : version_->manifest.summary.regions) {
+    // A GPU that was full has only now been tried out.
+    if (region.has_token && !publisher_.is_transient())
+      check_outlives_creator(backend_for(region), "an entry");
+  }
   segments_ = std::move(segments);
   for (std::shared_ptr<Mapping>& mapping : mappings) version_->add(std::move(mapping));
 }

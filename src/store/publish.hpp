@@ -22,6 +22,7 @@ class Publisher {
   Response<protocol::Publish> publish(const ManifestSummary& summary, const os::Fd& manifest,
                                       std::span<const std::span<const os::Fd>> segments,
                                       protocol::Publish request) const;
+  bool is_transient() const { return transient_; }
   /// For a move to a GPU.
   void keep_spare() { placing_ = protocol::Placing::keeps_spare; }
 

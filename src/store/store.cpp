@@ -67,6 +67,8 @@ Entry Store::get_or_create(std::string_view name,
                            const GetOrCreateOptions& options) const {
   constexpr int most_makes = 16;
   const os::Deadline deadline(options.timeout);
+  // The default is for another caller's `make`, which ends. Another's hold need not.
+  const os::Deadline for_room(options.timeout == forever ? Seconds::zero() : options.timeout);
   check_metadata(options.metadata);
   std::optional<os::LivenessPipe>
       claim;  // Held until the new version is open, so nobody replaces it.
@@ -75,9 +77,7 @@ Entry Store::get_or_create(std::string_view name,
     std::optional<Fetched> fetched = fetch(*client_, name, deadline.left());
     if (fetched && fetched->current().must_ask() &&
         disagreement(fetched->metadata(), options.metadata).empty()) {
-      // The default is for another caller's `make`, which ends. Another's hold need not.
-      fetched = put_in_place(*client_, name, std::move(*fetched),
-                             options.timeout == forever ? os::Deadline(Seconds(0)) : deadline);
+      fetched = put_in_place(*client_, name, std::move(*fetched), for_room);
     }
     if (fetched) {
       const std::string difference = disagreement(fetched->metadata(), options.metadata);
@@ -100,6 +100,7 @@ Entry Store::get_or_create(std::string_view name,
     const protocol::Current before = current_of(*client_, name, deadline.left());
     if (before.version != seen_version) continue;
     try {
+      const WaitForRoom patience(for_room);
       make({.device = options.device,
             .metadata = options.metadata,
             .writable = options.access == Access::write,

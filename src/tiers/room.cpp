@@ -19,14 +19,25 @@ using namespace std::chrono_literals;
 using Step = protocol::Reserve::Step;
 using Purpose = protocol::Reserve::Purpose;
 
+thread_local const os::Deadline* room_deadline = nullptr;
+
 }  // namespace
+
+WaitForRoom::WaitForRoom(const os::Deadline& deadline)
+    : outer_(std::exchange(room_deadline, &deadline)) {}
+
+WaitForRoom::~WaitForRoom() { room_deadline = outer_; }
 
 RoomRequest::RoomRequest(detail::Client& client, protocol::Reserve request, Seconds limit)
     : client_(client),
       request_(std::move(request)),
       deadline_(limit),
       witness_(os::make_sealed_memfd("tensorshm-reservation", "reserved")),
-      lease_(os::take_lease(witness_, 0)) {}
+      lease_(os::take_lease(witness_, 0)) {
+  if (room_deadline == nullptr || request_.purpose == Purpose::spare) return;
+  request_.timeout_milliseconds =
+      std::chrono::ceil<std::chrono::milliseconds>(room_deadline->left()).count();
+}
 
 std::vector<protocol::FreeMemory> RoomRequest::measure() const {
   if (ignores_devices_) return {};

@@ -9,6 +9,18 @@
 
 namespace tensorshm {
 
+/// While it lives, this thread's requests wait for holders until the deadline.
+class WaitForRoom {
+ public:
+  explicit WaitForRoom(const os::Deadline& deadline);
+  WaitForRoom(const WaitForRoom&) = delete;
+  WaitForRoom& operator=(const WaitForRoom&) = delete;
+  ~WaitForRoom();
+
+ private:
+  const os::Deadline* outer_;
+};
+
 /// One request for room in the daemon's account. While it is being made, this thread waits for its
 /// turn, and copies to the host whatever the daemon has chosen to evict.
 ///

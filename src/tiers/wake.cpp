@@ -9,18 +9,10 @@ namespace {
 
 using Answer = Response<protocol::Reserve>;
 
-std::optional<std::uint64_t> milliseconds_left(const os::Deadline& deadline) {
-  return std::chrono::ceil<std::chrono::milliseconds>(deadline.left()).count();
-}
-
 /// Sets `found` unless the name is absent. False if it changed during the copy.
-bool try_to_wake(detail::Client& client, std::string_view name, const os::Deadline& deadline,
-                 std::optional<Fetched>& found) {
+bool try_to_wake(detail::Client& client, std::string_view name, std::optional<Fetched>& found) {
   const Id id = os::random_id();
-  RoomRequest room(client, {.id = id,
-                            .purpose = protocol::Reserve::Purpose::wake,
-                            .name = std::string(name),
-                            .timeout_milliseconds = milliseconds_left(deadline)});
+  RoomRequest room(client, {id, {}, protocol::Reserve::Purpose::wake, std::string(name)});
   std::optional<VersionCopy> copy;
   const auto is_to_copy = [&](Answer answer) {
     if (answer.body.found.version == 0) return false;
@@ -56,10 +48,11 @@ std::optional<Fetched> put_in_place(detail::Client& client, std::string_view nam
   found.reset();
   // A process that seems to hold an entry is let past those who wait.
   finish_releases(os::Deadline(std::chrono::seconds(1)));
+  const WaitForRoom patience(deadline);
   in_context([&] { return "cannot bring back " + quote(name); },
              [&] {
                for (int tries = 0; tries < 16; ++tries) {
-                 if (try_to_wake(client, name, deadline, found)) return;
+                 if (try_to_wake(client, name, found)) return;
                }
                fail<Conflict>("it keeps being replaced, or opened for writing; try again");
              });

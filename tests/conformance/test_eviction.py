@@ -91,12 +91,31 @@ def test_an_entry_stays_while_a_slice_of_it_has_a_name(limited, rig):
     assert store.make_room(rig.device, MIB)
 
 
-def test_a_conditional_put_does_not_evict_what_it_depends_on(limited, rig):
-    store = limited(4, host=0)
-    publish(store, rig, "a")
+@pytest.mark.parametrize("way", ["if_version", "draft", "claim"])
+def test_an_entry_is_not_dropped_under_a_call_that_depends_on_it(limited, rig, way):
+    store = limited(None, host=4) if rig.is_gpu else limited(4)
+    publish(store, rig, "a", device="cpu")
     with pytest.raises(tensorshm.OutOfMemory):
-        publish(store, rig, "a", if_version=1)
+        if way == "if_version":
+            publish(store, rig, "a", device="cpu", if_version=1)
+        elif way == "draft":
+            store.create("a", {"x": (MIB, "uint8")}, device="cpu")
+        else:
+            with store.claim("a"):
+                publish(store, rig, "b", device="cpu")
     assert is_right(rig, store.get("a"))
+
+
+def test_keys_and_metadata_count_in_what_is_wanted_and_in_what_gives_way(limited, rig):
+    store = limited(None, host=8) if rig.is_gpu else limited(8)
+    for number in range(1200):
+        store.put(f"{number}", bytes(4096), device="cpu", evictable=True)
+    before = store.list()
+    with pytest.raises(tensorshm.OutOfMemory):
+        store.put("n", bytes(7 * MIB), device="cpu", metadata={"k": "v" * 3 * MIB}, evictable=True)
+    assert store.list() == before
+    store.put("n", bytes(7 * MIB), device="cpu")
+    assert 0 < len(store.list()) < len(before) / 2
 
 
 def test_what_cannot_be_evicted_is_refused_as_evictable(store, rig):
@@ -241,3 +260,15 @@ class TestOnAGpu:
         assert kind == "OutOfMemory" and "free of" in reason and f"held by {peer.pid}" in reason
         assert peer.step() == (False, ("ac", "bw", "a"))
         assert peer.step() == (True, ("", "abcw", ""))
+
+    @pytest.mark.alone
+    def test_a_new_process_finds_room_on_a_device_that_has_not_a_page_free(self, rig, spawn):
+        def put(store, rig, names):
+            tiers.publish(store, rig, names, 8)
+            yield tiers.places(store)
+
+        if not rig.driver.is_standin:
+            pytest.skip("a process could make no context on such a GPU")
+        size = {"STANDIN_BYTES": str((16 << 20) + os.getpid() % (1 << 20))}
+        assert spawn(put, "ab", env=size).step() == ("ab", "", "")
+        assert spawn(put, "c", env=size).step() == ("bc", "a", "")

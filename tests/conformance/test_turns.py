@@ -25,6 +25,12 @@ def opener(store, rig, name, timeout):
     yield
 
 
+def start_waiting(store, waiter, name):
+    used = store.info(name).last_used
+    waiter.resume()
+    assert eventually(lambda: store.info(name).last_used > used and not store.info(name).holders)
+
+
 def test_an_entry_is_brought_back_once_however_many_ask(limited, rig, spawn):
     store = limited(80)
     publish(store, rig, "abc", 40)
@@ -86,7 +92,38 @@ def test_of_two_that_would_wait_for_each_other_for_ever_one_is_refused(limited, 
     peers = [spawn(greedy, *names) for names in ("ac", "bd")]
     groups.step_all(peers)
     served, refused = sorted(groups.step_all(peers), key=lambda it: it is not True)
-    assert served is True and "would wait for ever" in refused
+    assert served is True and "could wait for ever" in refused
+
+
+def test_the_first_of_two_waiters_is_served_when_the_host_cannot_keep_both(limited, rig, spawn):
+    store = limited(4, host=8)
+    publish(store, rig, "abc")
+    held, waiters = store.get("c"), [spawn(opener, name, None) for name in "ab"]
+    groups.step_all(waiters)
+    for name, waiter in zip("ab", waiters, strict=True):
+        start_waiting(store, waiter, name)
+        time.sleep(0.3)
+    held.close()
+    assert waiters[0].step() is True and places(store) == ("a", "c", "a")
+
+
+@pytest.mark.parametrize("what", ["old version", "draft", "entry"])
+@pytest.mark.parametrize("call", ["get", "get_or_create"])
+def test_a_time_out_holds_for_whatever_has_the_memory(limited, rig, what, call):
+    store = limited(4)
+    publish(store, rig, "ab")
+    if what == "draft":
+        held = store.create("n", {"x": (4 << 20, "uint8")}, device=rig.device)
+    else:
+        held = store.get("b")
+    if what == "old version":
+        store.remove("b")
+    threading.Timer(2.3 if (what, call) == ("entry", "get_or_create") else 0.3, held.close).start()
+    if call == "get":
+        assert is_right(rig, store.get("a", timeout=60))
+    else:
+        options = {"device": rig.device, "evictable": True, "timeout": 60}
+        assert store.get_or_create("m", lambda: bytes(4 << 20), **options).version == 1
 
 
 @pytest.mark.parametrize("how", ["paused", "killed", "interrupted"])
@@ -95,9 +132,7 @@ def test_a_waiter_that_stops_asking_holds_nobody_up(limited, rig, spawn, how):
     publish(store, rig, "abc")
     held, waiter = store.get("c"), spawn(opener, "a", None)
     waiter.step()
-    used = store.info("a").last_used
-    waiter.resume()
-    assert eventually(lambda: store.info("a").last_used > used and not store.info("a").holders)
+    start_waiting(store, waiter, "a")
     if how == "paused":
         with paused(waiter.pid):
             time.sleep(0.1)

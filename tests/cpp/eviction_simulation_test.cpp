@@ -51,13 +51,21 @@ class EvictionSimulation {
       ASSERT_LE(device.used_bytes, device.kind == DeviceKind::cpu ? host_limit() : gpu_limit);
   }
 
+  /// Nobody makes a new call, and whoever is not in one lets go.
+  void check_that_every_call_ends() {
+    for (int round = 0; round < 1000; ++round, now_ += 20ms) {
+      for (Client& client : clients_) client.next ? advance(client) : client.held.clear();
+    }
+    EXPECT_TRUE(std::ranges::none_of(clients_, [](const Client& it) { return bool(it.next); }));
+  }
+
   void check_that_nothing_stays() {
     clients_ = {};
     while (!server_->catalog.entries().empty()) remove(server_->catalog.entries().begin()->first);
     for (const auto& device : server_->context.account.usage().devices)
       EXPECT_EQ(device.used_bytes, 0);
     EXPECT_TRUE(server_->versions.all().empty());
-    EXPECT_TRUE(server_->context.reservations.copies().empty());
+    EXPECT_TRUE(server_->context.reservations.all().empty());
   }
 
   std::map<std::string, int> seen;
@@ -256,7 +264,7 @@ class EvictionSimulation {
   }
 
   void start(Client& client, protocol::Reserve request) {
-    if (only_opens_) request.timeout_milliseconds.reset();
+    if (only_opens_ || random_() % 2 == 0) request.timeout_milliseconds.reset();
     client.asked_at = now_;
     const auto granted = [=, this, &client](const daemon::Evictor::Decision& decision) {
       if (!versions_.contains(request.name)) return;
@@ -318,6 +326,7 @@ TEST(Eviction, TakesOnlyWhatItMayAndKeepsTheLimitsThroughDeathsAndFailovers) {
     for (int step = 0; step < 1500; ++step) {
       simulation.step();
       if (step % 3 == 0) simulation.check_limits();
+      if (step % 100 == 99) simulation.check_that_every_call_ends();
       ASSERT_FALSE(HasFailure()) << "seed " << seed << ", step " << step;
     }
     simulation.check_that_nothing_stays();

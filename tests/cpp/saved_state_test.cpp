@@ -244,7 +244,7 @@ TEST(Golden, AddedRecordsAreWrittenAsRecordedAndNeedTheSecondFormat) {
   const daemon::ReservationRecord reservation{counting_from(0x10), {region}, 0x11};
   const daemon::RemovedNamesRecord removed{{{stable_hash("name"), 0x31}}, 0x32};
   daemon::ReservationRecord for_copy = reservation;
-  for_copy.copy = {.due = 0x41, .wakes = "woken", .victims = {"victim"}};
+  for_copy.copy = {.due = 0x41, .wakes = "woken", .victims = {"victim"}, .kept = "kept"};
   const daemon::EntryRecord tiered{
       .current = {.version = 0x51},
       .nbytes = 0x52,

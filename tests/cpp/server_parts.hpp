@@ -16,7 +16,7 @@ struct ServerParts {
   daemon::Catalog catalog{state};
   daemon::VersionTable versions{context};
   daemon::Tiers tiers{state, catalog, versions};
-  daemon::Evictor evictor{context, tiers, versions};
+  daemon::Evictor evictor{context, catalog, tiers, versions};
 };
 
 }  // namespace tensorshm::test

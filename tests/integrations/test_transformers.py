@@ -1,5 +1,6 @@
 """tensorshm.torch with models from transformers, on the host."""
 
+import gc
 import json
 import os
 import shutil
@@ -22,6 +23,30 @@ def test_a_loaded_llama_attaches_to_a_meta_model_rotary_buffers_and_all(store, t
         model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(tmp_path))
     attach_module(store, "llama", model)
     assert torch.equal(models.logits(model), models.logits(models.ordinary(tmp_path)))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float64])
+def test_an_evictable_model_cannot_be_dropped_before_its_loader_has_opened_it(
+    limited, tmp_path, monkeypatch, dtype
+):
+    def open_after_a_rival(store, name):
+        if name in store:
+            rivals.append(store.make_room("cpu", 64 << 20))
+        return open_entry(store, name)
+
+    store, rivals, open_entry = limited(64), [], tensorshm.torch._shared_object.open_entry
+    models.write_llama(tmp_path)
+    with monkeypatch.context() as patched:
+        for module in tensorshm.torch._shared_object, tensorshm.torch._pretrained._sharing:
+            patched.setattr(module, "open_entry", open_after_a_rival)
+        model = from_pretrained(store, tmp_path, device="cpu", dtype=dtype, evictable=True)
+    expected = models.logits(models.ordinary(tmp_path, dtype=dtype))
+    assert rivals == [False] and torch.equal(models.logits(model), expected)
+    del model
+    gc.collect()
+    assert store.make_room("cpu", 64 << 20) and not store.list()
+    model = from_pretrained(store, tmp_path, device="cpu", dtype=dtype, evictable=True)
+    assert torch.equal(models.logits(model), expected)
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])

@@ -54,7 +54,12 @@ class GpuMemory final : public Job<Memory> {
     if (exports_ == Answer::unknown) {
       if (gpu_.is_inherited()) throw_forked(calls_.vendor().name);
       const std::lock_guard lock(gpu_.trial_mutex());
-      if (exports_ == Answer::unknown) exports_ = try_exporting() ? Answer::yes : Answer::no;
+      try {
+        if (exports_ == Answer::unknown) exports_ = try_exporting() ? Answer::yes : Answer::no;
+      } catch (const OutOfMemory&) {
+        // The driver's word must do until entries have given way. The next call tries again.
+        return true;
+      }
       os::log([&] {
         return to_string(gpu_.device()) +
                (exports_ == Answer::yes ? " exports virtual memory" : " has only raw handles");

@@ -13,7 +13,7 @@ Entries::Entries(Context& context, Connections& connections, StandbyLink& standb
       catalog_(context.state),
       versions_(context),
       tiers_(context.state, catalog_, versions_),
-      evictor_(context, tiers_, versions_),
+      evictor_(context, catalog_, tiers_, versions_),
       owners_(context.events, context.state, {}, [this](const Id& owner) { on_owner(owner); }) {
   context.names.add(*this);
   context.router.on(*this, &Entries::stat);

@@ -12,18 +12,25 @@ bool may_drop_spare(const Resident& it, const MayTake& may_take) {
 }
 
 bool may_remove(const Resident& it, const MayTake& may_take) {
-  return it.device == the_host && it.evictable && it.bytes != 0 && may_take(it, WhichCopy::current);
+  return it.device == the_host && it.evictable && may_take(it, WhichCopy::current);
+}
+
+/// For a copy that leaves the host. False if that wins nothing.
+bool credit(Demand& host, const Resident& it, std::int64_t bytes) {
+  const std::int64_t overhead_bytes = std::min(host.overhead_bytes, it.manifest_bytes);
+  host.overhead_bytes -= overhead_bytes;
+  host.room_bytes += bytes + overhead_bytes;
+  return bytes + overhead_bytes != 0;
 }
 
 /// What the host can have for victims, if all that can go does.
-std::int64_t room_for_victims(const Demand& host, std::span<const Resident> residents,
+std::int64_t room_for_victims(Demand host, std::span<const Resident> residents,
                               const MayTake& may_take) {
-  std::int64_t bytes = host.room_bytes - host.wanted_bytes;
   for (const Resident& it : residents) {
-    if (may_drop_spare(it, may_take)) bytes += it.spare_bytes;
-    if (may_remove(it, may_take)) bytes += it.bytes;
+    if (may_drop_spare(it, may_take)) credit(host, it, it.spare_bytes);
+    if (may_remove(it, may_take)) credit(host, it, it.bytes);
   }
-  return bytes;
+  return host.room_bytes - host.wanted_bytes;
 }
 
 void clear_gpus(Demands& demands, std::span<const Resident> residents, const MayTake& may_take,
@@ -52,13 +59,11 @@ void clear_host(Demand& host, std::span<const Resident> residents, const MayTake
   const std::set<const Resident*> victims(plan.to_host.begin(), plan.to_host.end());
   for (const Resident& it : residents) {
     if (!host.is_short() || victims.contains(&it) || !may_drop_spare(it, may_take)) continue;
-    host.room_bytes += it.spare_bytes;
-    plan.dropped_spares.push_back(&it);
+    if (credit(host, it, it.spare_bytes)) plan.dropped_spares.push_back(&it);
   }
   for (const Resident& it : residents) {
     if (!host.is_short() || !may_remove(it, may_take)) continue;
-    host.room_bytes += it.bytes;
-    plan.removed.push_back(&it);
+    if (credit(host, it, it.bytes)) plan.removed.push_back(&it);
   }
 }
 

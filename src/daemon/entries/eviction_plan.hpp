@@ -21,6 +21,7 @@ struct Resident {
   bool has_spare = false;
   /// For one on a GPU: its spare's size, or what one would take.
   std::int64_t spare_bytes = 0;
+  std::int64_t manifest_bytes = 0;  ///< Each copy has one, on the host.
 };
 
 enum class WhichCopy : std::uint8_t { current, spare };

@@ -19,13 +19,6 @@ bool is_any_short(const Demands& demands) {
   return std::ranges::any_of(demands | std::views::values, &Demand::is_short);
 }
 
-Demands with_more_room(Demands demands, const std::map<DeviceKey, std::int64_t>& bytes) {
-  for (const auto& [device, more] : bytes) {
-    if (demands.contains(device)) demands.at(device).room_bytes += more;
-  }
-  return demands;
-}
-
 /// By when a copy is done, unless its process is paused or its source is a slow disk.
 std::int64_t due_time(Turns::Time now, std::uint64_t bytes) {
   return (now + 10s + std::chrono::seconds(bytes >> 30)).time_since_epoch().count();
@@ -46,7 +39,7 @@ Evictor::Decision Evictor::decide(const protocol::Reserve& request, const os::Sh
       request, witness,
       turns_.enter(request.id, protocol::lease_number_of(process), timeout_of(request), now),
       request.regions};
-  asking.turn.name = request.name;
+  if (request.purpose == Purpose::wake) asking.turn.name = request.name;
   try {
     Decision decision = request.purpose == Purpose::wake ? wake(asking) : find_room(asking);
     if (request.purpose == Purpose::wake) decision.regions = asking.regions;
@@ -77,7 +70,7 @@ Evictor::Decision Evictor::wake(Asking& asking) {
   asking.regions.back() = convert<Region>(*tier->evicted_from);
   for (std::size_t i = 0; i < asking.regions.size(); ++i)
     asking.regions[i].id = ManifestSummary{.id = asking.request.id}.own_region_id(i);
-  if (copies(turn.seen).waking.contains(name)) {
+  if (copies(turn.seen, {}).waking.contains(name)) {
     turn.progress = turn.seen;
     return {};
   }
@@ -98,7 +91,8 @@ Demands Evictor::demands_of(const Asking& asking) const {
     const auto found = demands.find({free.kind, free.device_uuid});
     if (found == demands.end()) continue;
     const auto bytes = static_cast<std::int64_t>(std::min(free.bytes, max_memory_bytes));
-    if (bytes < found->second.room_bytes) found->second = {found->second.wanted_bytes, bytes, true};
+    if (bytes < found->second.room_bytes)
+      found->second = {found->second.wanted_bytes, bytes, 0, true};
   }
   return demands;
 }
@@ -124,11 +118,14 @@ Evictor::Decision Evictor::find_room(Asking& asking) {
   if (trusts_weak_leases)
     demands.at(the_host).room_bytes += static_cast<std::int64_t>(versions_.leaving_bytes());
   const std::vector<Resident> residents = tiers_.residents();
-  const MayTake is_unclaimed = unclaimed(turn.seen);
-  const auto plan = plan_eviction(demands, residents, [&](const Resident& it, WhichCopy which) {
-    return is_unclaimed(it, which) &&
-           (trusts_weak_leases || !os::is_leased(*tiers_.copy_of(it.name, which).manifest));
-  });
+  const auto plan_without = [&](const MayTake& is_unclaimed) {
+    return plan_eviction(demands, residents, [&](const Resident& it, WhichCopy which) {
+      return is_unclaimed(it, which) && (trusts_weak_leases || !is_leased(it, which));
+    });
+  };
+  // What a later request waits for goes last, but it does go, or the two could wait for each other.
+  auto plan = plan_without(unclaimed(asking.request.name, turn.seen, Turns::last_place));
+  if (!plan) plan = plan_without(unclaimed(asking));
   if (!plan) wait_or_refuse(asking, demands, residents);
   if (!plan || yields) return {};
   for (const Resident* victim : plan->to_host) {
@@ -161,68 +158,11 @@ Evictor::Decision Evictor::ask_for_copy(Asking& asking, const EvictionPlan& plan
                                         const Resident& victim) {
   CopyRecord copy{due_time(asking.turn.seen, victim.bytes)};
   if (asking.request.purpose == Purpose::wake) copy.wakes = asking.request.name;
+  copy.kept = asking.request.name;
   for (const Resident* it : plan.to_host) copy.victims.push_back(it->name);
   context_.reservations.add(asking.request.id, {}, asking.witness, std::move(copy));
   asking.turn.wants.clear();
   return {Step::copy, {}, victim.name};
-}
-
-void Evictor::wait_or_refuse(Asking& asking, const Demands& demands,
-                             std::span<const Resident> residents) {
-  Turns::Turn& turn = asking.turn;
-  const Copies running = copies(turn.seen);
-  const MayTake is_unclaimed = unclaimed(turn.seen);
-  const auto after_copies = [&](const Resident& it, WhichCopy which) {
-    return is_unclaimed(it, which) ||
-           (which == WhichCopy::current && running.victims.contains(it.name));
-  };
-  if ((!running.victims.empty() || !running.bytes.empty()) &&
-      plan_eviction(with_more_room(demands, running.bytes), residents, after_copies)) {
-    return turns_.note_progress(turn);
-  }
-  const Demands at_best = with_more_room(demands, copies(std::nullopt).bytes);
-  const auto is_met_if_kept_by = [&](const std::set<std::uint64_t>& processes) {
-    const auto is_let_go = [&](const Resident& it, WhichCopy which) {
-      const auto holds = [&](auto number) {
-        return tiers_.copy_of(it.name, which).is_held(number);
-      };
-      return it.name != turn.name && std::ranges::none_of(processes, holds);
-    };
-    return plan_eviction(at_best, residents, is_let_go).has_value();
-  };
-  if (turn.is_over() || !is_met_if_kept_by({})) refuse(asking, demands, residents);
-  if (turn.timeout || is_met_if_kept_by(turns_.endless_waiters(turn.seen))) {
-    return turn.deadlocked_since.reset();
-  }
-  if (!turn.deadlocked_since) turn.deadlocked_since = turn.seen;
-  if (turn.seen - *turn.deadlocked_since < Turns::least_patience) return;
-  refuse(asking, demands, residents,
-         " It would wait for ever, because those who hold the memory are waiting for room "
-         "themselves; let go of one entry before opening the next, or pass a time-out.");
-}
-
-void Evictor::refuse(const Asking& asking, const Demands& demands,
-                     std::span<const Resident> residents, std::string_view remark) {
-  Demands with_endless_host = demands;
-  with_endless_host.at(the_host).room_bytes = 2 * max_memory_bytes;
-  const bool is_for_host =
-      plan_eviction(with_endless_host, residents, unclaimed(asking.turn.seen)).has_value();
-  const auto gpu = std::ranges::find_if(
-      demands, [](const auto& it) { return it.first != the_host && it.second.is_short(); });
-  const bool names_gpu = gpu != demands.end() && !(is_for_host && demands.at(the_host).is_short());
-  const auto& [device, demand] = names_gpu ? *gpu : *demands.find(the_host);
-  std::string message =
-      demand.is_device_full
-          ? fmt::format("evicting cannot make room for {} on {}, which has {} free",
-                        format_bytes(demand.wanted_bytes), name_of(device),
-                        format_bytes(demand.room_bytes))
-          : context_.account.describe_shortage(device, demand.wanted_bytes);
-  message += fmt::format(". {}.{}", tiers_.describe_occupants(device), remark);
-  if (names_gpu && is_for_host) {
-    message += fmt::format(" The host has no room for what could be evicted. {}.",
-                           tiers_.describe_occupants(the_host));
-  }
-  throw OutOfMemory(message);
 }
 
 Tiers::Aftermath Evictor::give_way(const Footprint& wanted, const std::string& kept_name,
@@ -231,10 +171,10 @@ Tiers::Aftermath Evictor::give_way(const Footprint& wanted, const std::string& k
   const Demands demands = context_.account.demands_of(wanted);
   if (!is_any_short(demands)) return after;
   const std::vector<Resident> residents = tiers_.residents();
-  const MayTake is_unclaimed = unclaimed(now);
+  const MayTake is_unclaimed = unclaimed(kept_name, now, Turns::last_place);
   const auto goes_at_once = [&](const Resident& it, WhichCopy which) {
-    return it.name != kept_name && (it.has_spare || it.device == the_host) &&
-           is_unclaimed(it, which) && !os::is_leased(*tiers_.copy_of(it.name, which).manifest);
+    return (it.has_spare || it.device == the_host) && is_unclaimed(it, which) &&
+           !is_leased(it, which);
   };
   if (const auto plan = plan_eviction(demands, residents, goes_at_once))
     tiers_.carry_out(*plan, after);
@@ -247,29 +187,8 @@ bool Evictor::must_ask(const std::string& name, Turns::Time now) const {
          (tier->evicted_from || turns_.is_contested(tiers_.copy_of(name).device(), now));
 }
 
-Evictor::Copies Evictor::copies(std::optional<Turns::Time> now) const {
-  Copies all;
-  for (const auto& [id, reservation] : context_.reservations.copies()) {
-    const CopyRecord& copy = reservation.copy.value();
-    if (now && copy.due < now->time_since_epoch().count()) continue;
-    all.victims.insert(copy.victims.begin(), copy.victims.end());
-    all.waking.insert(copy.wakes);
-    for (const RegionRecord& region : reservation.regions) {
-      all.bytes[{region.kind, region.device_uuid}] +=
-          static_cast<std::int64_t>(std::min(region.bytes, max_memory_bytes));
-    }
-  }
-  return all;
-}
-
-MayTake Evictor::unclaimed(Turns::Time now) const {
-  Copies running = copies(now);
-  std::set<std::string> names = turns_.awaited_names(now);
-  names.merge(running.victims);
-  names.merge(running.waking);
-  return [this, names = std::move(names)](const Resident& it, WhichCopy which) {
-    return !names.contains(it.name) && !tiers_.copy_of(it.name, which).is_held();
-  };
+bool Evictor::is_leased(const Resident& resident, WhichCopy which) const {
+  return os::is_leased(*tiers_.copy_of(resident.name, which).manifest);
 }
 
 bool Evictor::holds_any(std::uint64_t process, const DeviceKey& device) const {

@@ -22,8 +22,8 @@ class Evictor {
     Tiers::Aftermath after{};
   };
 
-  Evictor(Context& context, Tiers& tiers, const VersionTable& versions)
-      : context_(context), tiers_(tiers), versions_(versions) {}
+  Evictor(Context& context, const Catalog& catalog, Tiers& tiers, const VersionTable& versions)
+      : context_(context), catalog_(catalog), tiers_(tiers), versions_(versions) {}
 
   /// Throws OutOfMemory, and says who holds the memory.
   Decision decide(const protocol::Reserve& request, const os::SharedFd& witness, const Id& process,
@@ -45,6 +45,7 @@ class Evictor {
   struct Copies {
     std::set<std::string> victims;
     std::set<std::string> waking;
+    std::set<std::string> kept;
     std::map<DeviceKey, std::int64_t> bytes;
   };
 
@@ -52,18 +53,26 @@ class Evictor {
   Decision find_room(Asking& asking);
   Decision grant(Asking& asking, Tiers::Aftermath after = {});
   Decision ask_for_copy(Asking& asking, const EvictionPlan& plan, const Resident& victim);
+  Demands demands_of(const Asking& asking) const;
+  /// A weak lease counts too.
+  bool is_leased(const Resident& resident, WhichCopy which) const;
+  bool holds_any(std::uint64_t process, const DeviceKey& device) const;
+
+  // These are in shortage.cpp.
+  /// Those that are not overdue, or with no time, every reservation. It leaves `own` regions out.
+  Copies copies(std::optional<Turns::Time> now, std::span<const Region> own) const;
+  /// What nobody holds or is copying, and no request up to that place in the queue waits for.
+  MayTake unclaimed(const std::string& kept_name, Turns::Time now, std::uint64_t up_to_place) const;
+  MayTake unclaimed(const Asking& asking) const;
+  /// Whether there is room once all holders but the `stuck` processes have let go.
+  bool fits_once_let_go(const Asking& asking, Demands demands, std::span<const Resident> residents,
+                        const std::set<std::uint64_t>& stuck) const;
   void wait_or_refuse(Asking& asking, const Demands& demands, std::span<const Resident> residents);
   [[noreturn]] void refuse(const Asking& asking, const Demands& demands,
                            std::span<const Resident> residents, std::string_view remark = {});
 
-  Demands demands_of(const Asking& asking) const;
-  /// With no time, the overdue ones count too.
-  Copies copies(std::optional<Turns::Time> now) const;
-  /// What nobody holds, waits for or is copying.
-  MayTake unclaimed(Turns::Time now) const;
-  bool holds_any(std::uint64_t process, const DeviceKey& device) const;
-
   Context& context_;
+  const Catalog& catalog_;
   Tiers& tiers_;
   const VersionTable& versions_;
   Turns turns_;

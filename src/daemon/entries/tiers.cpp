@@ -126,7 +126,8 @@ std::vector<Resident> Tiers::residents() {
     by_use.emplace(
         copy.last_used,
         Resident{name, tier.evictable, device, static_cast<std::int64_t>(copy.bytes_on(device)),
-                 tier.spare.has_value(), static_cast<std::int64_t>(spare_bytes)});
+                 tier.spare.has_value(), static_cast<std::int64_t>(spare_bytes),
+                 static_cast<std::int64_t>(copy.manifest_bytes)});
   }
   std::vector<Resident> sorted;
   for (auto& [time, resident] : by_use) sorted.push_back(std::move(resident));

@@ -23,6 +23,8 @@ class Turns {
   /// How long any request waits for holders while nothing before it moves, whatever its time-out.
   static constexpr std::chrono::seconds least_patience{2};
 
+  static constexpr std::uint64_t last_place = ~std::uint64_t{0};
+
   struct Turn {
     /// Its time-out has passed, and so has the least patience.
     bool is_over() const;
@@ -36,7 +38,7 @@ class Turns {
     Time progress{};  ///< When something that it waits for last moved.
     /// What it waits for on each device. Empty while it waits for no room of its own.
     std::map<DeviceKey, std::int64_t> wants{};
-    std::string name{};  ///< Of the entry that is not to be evicted meanwhile.
+    std::string name{};  ///< Of the entry that it is to wake.
     bool found_evicted = false;
     std::optional<Time> deadlocked_since{};
   };
@@ -52,7 +54,7 @@ class Turns {
   /// The same for one that would hold an entry which is on `device` already.
   bool must_yield_on(const Turn& turn, const DeviceKey& device) const;
   bool is_contested(const DeviceKey& device, Time now) const;
-  std::set<std::string> awaited_names(Time now) const;
+  std::set<std::string> awaited_names(Time now, std::uint64_t up_to_place) const;
   /// The processes that wait for room with no time-out.
   std::set<std::uint64_t> endless_waiters(Time now) const;
 

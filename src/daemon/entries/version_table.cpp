@@ -47,6 +47,7 @@ Footprint footprint_of(const ManifestSummary& summary, const os::Fd& manifest) {
 
 void VersionTable::VersionState::describe(const ManifestSummary& summary) {
   layout = summary.regions;
+  manifest_bytes = manifest->allocated_bytes();
   writable = summary.writable;
   is_own = summary.has_own_memory();
 }

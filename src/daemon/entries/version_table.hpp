@@ -41,6 +41,7 @@ class VersionTable {
     MemoryAccount::Charge charge;
     /// From its manifest, if that can be read.
     std::vector<Region> layout;
+    std::uint64_t manifest_bytes = 0;
     bool writable = false;
     bool is_own = false;  ///< As ManifestSummary::has_own_memory().
     /// The manifest has it too, as its time of change, so a use adds nothing to the state.
@@ -75,6 +76,7 @@ class VersionTable {
 
   const VersionState& at(const VersionKey& key) const { return versions_.at(key); }
   const std::map<VersionKey, VersionState>& all() const { return versions_; }
+  const std::set<VersionKey>& retired() const { return retired_; }
   /// Those of a retired version include whoever has a weak lease.
   std::vector<protocol::HolderRecord> holders(const VersionKey& key);
   std::uint64_t host_copy_bytes(const VersionKey& key);

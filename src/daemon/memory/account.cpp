@@ -87,6 +87,10 @@ Demands MemoryAccount::count_demands(const Footprint& wanted) const {
     const std::uint64_t room = limit_of(device).value_or(no_limit) - used_on(device);
     demands[device] = {static_cast<std::int64_t>(bytes), static_cast<std::int64_t>(room)};
   }
+  const std::uint64_t overhead =
+      overhead_bytes_ + std::min(wanted.overhead_bytes, max_memory_bytes);
+  demands.at(the_host).overhead_bytes =
+      static_cast<std::int64_t>(overhead - std::min(overhead, free_overhead_bytes));
   return demands;
 }
 

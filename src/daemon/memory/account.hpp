@@ -36,6 +36,8 @@ struct Demand {
 
   std::int64_t wanted_bytes = 0;
   std::int64_t room_bytes = 0;  ///< Negative past the limit.
+  /// On the host: the overhead that would count, and that removing entries can therefore win back.
+  std::int64_t overhead_bytes = 0;
   bool is_device_full = false;  ///< The room is what the device has free, not what a limit leaves.
 };
 

@@ -27,13 +27,13 @@ void Reservations::keep(const ReservationRecord& saved, const os::SharedFd& witn
     return RetiredFds{};
   };
   kept_[saved.id] = {account_.charge(footprint), leases_.watch(witness, on_end)};
-  if (saved.copy) copies_[saved.id] = saved;
+  records_[saved.id] = saved;
 }
 
 void Reservations::end(const Id& id) {
   const auto ended = kept_.extract(id);
   if (!ended) return;
-  copies_.erase(id);
+  records_.erase(id);
   leases_.cancel(ended.mapped().ticket);
   state_.erase<ReservationRecord>(scope_of(id));
 }

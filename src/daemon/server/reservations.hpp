@@ -10,7 +10,8 @@ struct CopyRecord {
   std::int64_t due = 0;                ///< In ticks of os::Clock. Later, nobody counts on it.
   std::string wakes{};                 ///< The entry that it brings back, if any.
   std::vector<std::string> victims{};  ///< They are left to it.
-  static auto fields(auto& self) { return std::tie(self.due, self.wakes, self.victims); }
+  std::string kept{};                  ///< The entry that must stay in the store for it, if any.
+  static auto fields(auto& self) { return std::tie(self.due, self.wakes, self.victims, self.kept); }
 };
 
 /// Its descriptor is the witness.
@@ -41,8 +42,7 @@ class Reservations {
            std::optional<CopyRecord> copy = {});
   /// For memory that something else is charged for by now. Does nothing if there is none.
   void end(const Id& id);
-  /// Those that are for a copy.
-  const std::map<Id, ReservationRecord>& copies() const { return copies_; }
+  const std::map<Id, ReservationRecord>& all() const { return records_; }
 
  private:
   struct Kept {
@@ -56,7 +56,7 @@ class Reservations {
   MemoryAccount& account_;
   LeaseWatcher& leases_;
   std::map<Id, Kept> kept_;
-  std::map<Id, ReservationRecord> copies_;
+  std::map<Id, ReservationRecord> records_;
 };
 
 }  // namespace tensorshm::daemon

@@ -169,9 +169,15 @@ class Sharing:
                 )
             del opened
         if (proof := self._proof) and (name := self._name_as_stored()):
-            self._load_as_stored(name, proof)
+            with self._kept_in_store(name):
+                self._load_as_stored(name, proof)
         else:
             self._publish_converted(loaded)
+
+    def _kept_in_store(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """A claim keeps an evictable entry in the store from its publication until it is opened."""
+        needs_claim = self._evictable and name != self._lock
+        return self._store.claim(name) if needs_claim else contextlib.nullcontext()
 
     def _load_as_stored(self, name: str, proof: Proof) -> None:
         if self._ahead is not None and self._ahead.has(name, proof.checkpoint):
@@ -209,15 +215,18 @@ class Sharing:
         )
         # As in `to`, which leaves plain attributes where they are.
         moved = set(map(id, weights.tensors.values()))
-        publish(
-            self._store,
-            name,
-            value,
-            graph,
-            key=request.key,
-            device_for=lambda tensor: request.device if id(tensor) in moved else str(tensor.device),
-            metadata={**self._made_by, _core.STAMP_KEY: self._stamp},
-            obstacle=None if is_repeatable else "each caller initialises weights of its own",
-            evictable=self._evictable,
-        )
+        with self._kept_in_store(name):
+            publish(
+                self._store,
+                name,
+                value,
+                graph,
+                key=request.key,
+                device_for=lambda tensor: (
+                    request.device if id(tensor) in moved else str(tensor.device)
+                ),
+                metadata={**self._made_by, _core.STAMP_KEY: self._stamp},
+                obstacle=None if is_repeatable else "each caller initialises weights of its own",
+                evictable=self._evictable,
+            )
         weights.move_the_rest()
