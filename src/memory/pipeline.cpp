@@ -9,6 +9,7 @@
 #include "memory/staging_buffer.hpp"
 #include "os/huge_pages.hpp"
 #include "os/process.hpp"
+#include "os/streaming_copy.hpp"
 #include "os/wait.hpp"
 
 namespace tensorshm {
@@ -190,7 +191,7 @@ void download(Backend& source, Sources sources, std::span<const Extent> extents,
   run_download(
       source, sources, extents,
       [&](const Chunk& chunk) { pages.populate({base + chunk.begin, base + chunk.end}); },
-      [base](auto offset, auto bytes) { std::memcpy(base + offset, bytes.data(), bytes.size()); });
+      [base](auto offset, auto bytes) { os::streaming_copy(base + offset, bytes); });
 }
 
 }  // namespace tensorshm

@@ -30,15 +30,14 @@ TailStager::TailStager(Backend& gpu, StreamRef stream, const std::byte* source, 
       kept_(os::process_wide<Slots>()),
       has_slots_(kept_.mutex, std::defer_lock),
       back_(target.size()) {
-  if (!helps || !has_slots_.try_lock()) return;
+  if (!helps || os::processor_count() == 1 || !has_slots_.try_lock()) return;
   if (kept_.memory.empty()) kept_.memory = allocate_for_pinning(slot_count * slot_bytes);
   slots_.resize(slot_count);
   while (arrivals_.size() < slot_count) arrivals_.emplace_back(gpu);
   try {
-    while (threads_.size() < std::min(2U, os::processor_count() - 1))
-      threads_.push_back(os::start_thread("tensorshm-copy", [this] { fill(); }));
+    thread_ = os::start_thread("tensorshm-copy", [this] { fill(); });
   } catch (const Error&) {
-    // The owner does what they would have.
+    // The owner does what it would have.
   }
 }
 
@@ -69,9 +68,9 @@ void TailStager::send() {
   const std::lock_guard lock(mutex_);
   if (slots_.empty()) return;
   if (!kept_.is_pinned) {
-    // By then the threads have made the pages, which takes ten times as long as pinning them.
+    // By then the thread has made the pages, which takes ten times as long as pinning them.
     const auto is_full = [](const Slot& it) { return it.state == Slot::State::full; };
-    if (!threads_.empty() && !std::ranges::all_of(slots_, is_full)) return;
+    if (thread_.joinable() && !std::ranges::all_of(slots_, is_full)) return;
     gpu_.memory().pin(kept_.memory, Access::write);
     kept_.is_pinned = true;
   }
@@ -91,8 +90,8 @@ void TailStager::send() {
 
 void TailStager::stop() {
   claim_up_to(target_.size());
-  freed_.notify_all();
-  for (std::thread& thread : std::exchange(threads_, {})) thread.join();
+  freed_.notify_one();
+  if (thread_.joinable()) thread_.join();
 }
 
 void TailStager::finish() {

@@ -9,11 +9,12 @@
 
 namespace tensorshm {
 
-/// Fills what the link has to spare while its owner registers a source from the front: two threads
-/// copy the source's tail, backwards, into pinned slots, until the two meet.
+/// Fills what the link has to spare while its owner registers a source from the front: a thread
+/// copies the source's tail, backwards, into pinned slots, until the two meet. A second such thread
+/// would gain a twentieth, for two fifths more processor time.
 ///
-/// A registration holds the driver's lock, so those threads call no driver, and the owner queues
-/// their slots between two registrations.
+/// A registration holds the driver's lock, so that thread calls no driver, and the owner queues its
+/// slots between two registrations.
 class TailStager {
  public:
   /// Unless it `helps`, it leaves all to the owner. So it does while another has the slots.
@@ -53,7 +54,7 @@ class TailStager {
   std::vector<Event> arrivals_;
   std::uint64_t front_ = 0;
   std::uint64_t back_;
-  std::vector<std::thread> threads_;
+  std::thread thread_;
 };
 
 }  // namespace tensorshm
