@@ -7,6 +7,7 @@
 #include "store/draft.hpp"
 #include "store/entry.hpp"
 #include "store/listing.hpp"
+#include "tiers/publish.hpp"
 #include "tiers/version_copy.hpp"
 
 namespace tensorshm {
@@ -32,10 +33,10 @@ bool park(detail::Client& client, std::string_view name) {
 }
 
 /// For one region that goes to or from the host. This and the next give false if the name changed.
-bool move_whole(detail::Client& client, std::string_view name, Fetched fetched, Backend& target,
-                bool keep) {
+bool move_whole(detail::Client& client, std::string_view name, Fetched fetched,
+                const Manifest& manifest, Backend& target, bool keep) {
   const Id id = os::random_id();
-  const std::vector<Region> regions = VersionCopy::regions_on(target, fetched.manifest(), id);
+  const std::vector<Region> regions = VersionCopy::regions_on(target, manifest, id);
   VersionCopy copy(client, name, std::move(fetched), id, regions);
   RoomRequest room(client, {.id = id, .regions = regions, .name = std::string(name)});
   room.ask();
@@ -43,16 +44,14 @@ bool move_whole(detail::Client& client, std::string_view name, Fetched fetched, 
   return copy.finish(keep ? protocol::Placing::keeps_spare : protocol::Placing::plain).has_value();
 }
 
-bool move_tensors(const Store& store, std::string_view name, Fetched fetched, Backend& target,
-                  bool keep) {
-  const Manifest manifest = fetched.manifest();
+bool move_tensors(const Store& store, std::string_view name, Fetched fetched,
+                  const Manifest& manifest, Backend& target, bool keep) {
   const ManifestSummary& summary = manifest.summary;
   const protocol::Current source = fetched.current();
-  const Provenance provenance = provenance_of(fetched.lease());
+  PutDetails details{.mark = provenance_of(fetched.lease()).mark_for_copy()};
   std::optional<Entry> entry =
       open_entry(std::move(fetched), detail::Client::of(store), name, Access::read);
   NamedViews views;
-  PutDetails details{.mark = provenance.is_this_users ? provenance.mark : ""};
   for (std::size_t i = 0; i < entry->size(); ++i) {
     views.emplace_back(entry->key(i), entry->tensor(i).view());
     details.storages.push_back(manifest.row(i).region + 1);
@@ -64,15 +63,10 @@ bool move_tensors(const Store& store, std::string_view name, Fetched fetched, Ba
   if (options.keep_views) copy.version()->manifest.summary.nbytes = summary.nbytes;
   if (keep) copy.keep_spare();
   entry.reset();
-  // So that the GPU's memory is free when this returns. Nobody needs to wait for the host's.
-  const bool leaves_gpu = std::ranges::any_of(
-      summary.regions, [](const Region& it) { return it.kind != DeviceKind::cpu; });
-  if (leaves_gpu) finish_releases();
+  const protocol::Publish request = request_to_move(source, summary.writable, summary.regions);
+  if (request.waits_for_freeing) finish_releases();
   try {
-    copy.publish_and_unmap(
-        {.moved_from = source.id,
-         .if_opens = summary.writable ? std::optional(source.opens) : std::nullopt,
-         .waits_for_freeing = leaves_gpu});
+    copy.publish_and_unmap(request);
   } catch (const Conflict&) {
     return false;
   }
@@ -83,7 +77,8 @@ bool try_to_move(const Store& store, std::string_view name, Backend& target, boo
   detail::Client& client = *detail::Client::of(store);
   if (!target.device().is_gpu() && park(client, name)) return true;
   std::optional<Fetched> fetched = fetch_existing(client, name, forever);
-  const ManifestSummary summary = fetched->manifest().summary;
+  const Manifest manifest = fetched->manifest();
+  const ManifestSummary& summary = manifest.summary;
   const auto is_there = [&](const Region& it) {
     return it.kind == target.device().kind && it.device_uuid == target.uuid();
   };
@@ -107,8 +102,8 @@ bool try_to_move(const Store& store, std::string_view name, Backend& target, boo
   const bool is_whole = summary.has_own_memory() && summary.regions.size() == 1 &&
                         !summary.regions[0].raw &&
                         (summary.regions[0].kind == DeviceKind::cpu || !target.device().is_gpu());
-  return is_whole ? move_whole(client, name, std::move(*fetched), target, keep)
-                  : move_tensors(store, name, std::move(*fetched), target, keep);
+  return is_whole ? move_whole(client, name, std::move(*fetched), manifest, target, keep)
+                  : move_tensors(store, name, std::move(*fetched), manifest, target, keep);
 }
 
 }  // namespace

@@ -38,6 +38,14 @@ Response<protocol::Publish> call(detail::Client& client, const protocol::Place& 
 
 }  // namespace
 
+protocol::Publish request_to_move(const protocol::Current& source, bool writable,
+                                  std::span<const Region> regions) {
+  const auto is_on_gpu = [](const Region& it) { return it.kind != DeviceKind::cpu; };
+  return {.moved_from = source.id,
+          .if_opens = writable ? std::optional(source.opens) : std::nullopt,
+          .waits_for_freeing = std::ranges::any_of(regions, is_on_gpu)};
+}
+
 Response<protocol::Publish> send_publish(detail::Client& client, protocol::Place request,
                                          const ManifestSummary& summary, const os::Fd& manifest,
                                          std::span<const std::span<const os::Fd>> segments) {

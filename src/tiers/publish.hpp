@@ -7,6 +7,11 @@
 
 namespace tensorshm {
 
+/// The conditions for a copy that is to take the place of `source`, which has these regions. The
+/// reply waits until a GPU's memory is free. Nobody needs to wait for the host's.
+protocol::Publish request_to_move(const protocol::Current& source, bool writable,
+                                  std::span<const Region> regions);
+
 /// Hands a version, or a copy of one, to the daemon, and makes room if that is at its limit.
 ///
 /// `segments` has the descriptors of each region, or none for one that a source has. The request

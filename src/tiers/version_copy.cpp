@@ -100,18 +100,12 @@ std::optional<Fetched> VersionCopy::finish(protocol::Placing placing, bool hold)
   memory_->usage.quiet = true;
   memory_.reset();
 
-  // So that the GPU's memory is free when this returns. Nobody needs to wait for the host's.
-  const bool leaves_gpu = std::ranges::any_of(
-      source_regions_, [](const Region& it) { return it.kind != DeviceKind::cpu; });
-  if (leaves_gpu && placing != protocol::Placing::spare) finish_releases();
-  const protocol::Publish request{
-      .name = name_,
-      .wants_lease = hold,
-      .moved_from = source.id,
-      .if_opens = summary.writable ? std::optional(source.opens) : std::nullopt,
-      .waits_for_freeing = leaves_gpu};
+  protocol::Publish request = request_to_move(source, summary.writable, source_regions_);
+  request.name = name_;
+  request.wants_lease = hold;
+  if (request.waits_for_freeing && placing != protocol::Placing::spare) finish_releases();
   const std::vector<std::span<const os::Fd>> segments(segments_.begin(), segments_.end());
-  os::Fd manifest = seal_manifest(manifest_, provenance.is_this_users ? provenance.mark : "");
+  os::Fd manifest = seal_manifest(manifest_, provenance.mark_for_copy());
   try {
     auto [current, fds] = send_publish(client_, {request, placing}, summary, manifest, segments);
     if (fds.empty() && hold) return std::nullopt;

@@ -12,8 +12,6 @@ std::string name_of(const protocol::DeviceUsage& device) {
   return device.kind == DeviceKind::cpu ? "cpu" : format_gpu_uuid(device.device_uuid);
 }
 
-Json or_null(const std::optional<std::uint64_t>& bytes) { return bytes ? Json(*bytes) : Json(); }
-
 Json memory_as_json(const protocol::Usage::Reply& usage) {
   Json devices = Json::array();
   for (const protocol::DeviceUsage& device : usage.devices) {

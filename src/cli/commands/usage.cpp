@@ -9,7 +9,7 @@ int run_usage(const Arguments& arguments) {
   for (const auto& [device, it] : connect_to_running(arguments).usage()) {
     document[device] = {{"used_bytes", it.used_bytes},
                         {"evictable_bytes", it.evictable_bytes},
-                        {"limit_bytes", it.limit_bytes ? Json(*it.limit_bytes) : Json()}};
+                        {"limit_bytes", or_null(it.limit_bytes)}};
     rows.push_back({device, format_bytes(it.used_bytes), format_bytes(it.evictable_bytes),
                     it.limit_bytes ? format_bytes(*it.limit_bytes) : "-"});
   }

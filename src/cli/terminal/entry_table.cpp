@@ -43,7 +43,7 @@ Json version_as_json(const ListedVersion& listed) {
           {"evictable", info.evictable},
           {"last_used", knows_last_use(info) ? Json(last_used) : Json()},
           {"spares", info.spares},
-          {"evicted_from", info.evicted_from ? Json(*info.evicted_from) : Json()},
+          {"evicted_from", or_null(info.evicted_from)},
           {"evictions", listed.evictions}};
 }
 

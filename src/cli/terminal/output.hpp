@@ -19,6 +19,11 @@ void print_json(const Json& document);
 /// An object made in linear time; Json's own insertion searches every key.
 Json to_json(const Metadata& metadata);
 
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
 /// The items joined, or "-" if there are none.
 std::string or_dash(const std::vector<std::string>& items, std::string_view separator = ", ");
 

@@ -192,8 +192,9 @@ bool Evictor::is_leased(const Resident& resident, WhichCopy which) const {
 }
 
 bool Evictor::holds_any(std::uint64_t process, const DeviceKey& device) const {
-  return std::ranges::any_of(tiers_.residents(), [&](const Resident& it) {
-    return it.evictable && it.device == device && tiers_.copy_of(it.name).is_held(process);
+  return std::ranges::any_of(catalog_.tiered(), [&](const std::string& name) {
+    const VersionTable::VersionState& copy = tiers_.copy_of(name);
+    return tiers_.find(name)->evictable && copy.device() == device && copy.is_held(process);
   });
 }
 

@@ -23,7 +23,8 @@ std::int64_t counted(std::uint64_t bytes) {
 
 Evictor::Copies Evictor::copies(std::optional<Turns::Time> now, std::span<const Region> own) const {
   Copies all;
-  for (const auto& [id, reservation] : context_.reservations.all()) {
+  for (const auto& [id, kept] : context_.reservations.all()) {
+    const ReservationRecord& reservation = kept.record;
     const std::optional<CopyRecord>& copy = reservation.copy;
     if (now && (!copy || copy->due < now->time_since_epoch().count())) continue;
     if (copy) {
@@ -68,6 +69,7 @@ bool Evictor::fits_once_let_go(const Asking& asking, Demands demands,
   };
   // An entry that is not evictable waits only for those that are. Nobody knows whose a draft is.
   const bool waits_for_all = asking.request.purpose != protocol::Reserve::Purpose::lasting;
+  // At the start of time no copy is overdue, so that counts them all, and no other reservation.
   const auto due_by = waits_for_all && stuck.empty() ? std::nullopt : std::optional(Turns::Time());
   demands = with_more_room(std::move(demands), copies(due_by, asking.regions).bytes);
   for (const VersionKey& key : versions_.retired()) {

@@ -26,14 +26,12 @@ void Reservations::keep(const ReservationRecord& saved, const os::SharedFd& witn
     end(id);
     return RetiredFds{};
   };
-  kept_[saved.id] = {account_.charge(footprint), leases_.watch(witness, on_end)};
-  records_[saved.id] = saved;
+  kept_[saved.id] = {saved, account_.charge(footprint), leases_.watch(witness, on_end)};
 }
 
 void Reservations::end(const Id& id) {
   const auto ended = kept_.extract(id);
   if (!ended) return;
-  records_.erase(id);
   leases_.cancel(ended.mapped().ticket);
   state_.erase<ReservationRecord>(scope_of(id));
 }

@@ -33,6 +33,12 @@ struct ReservationRecord {
 /// Changes go into the replicated state, for the caller to commit.
 class Reservations {
  public:
+  struct Kept {
+    ReservationRecord record;
+    MemoryAccount::Charge charge;
+    LeaseWatcher::Ticket ticket = 0;
+  };
+
   Reservations(ReplicatedState& state, MemoryAccount& account, LeaseWatcher& leases);
   Reservations(const Reservations&) = delete;
   Reservations& operator=(const Reservations&) = delete;
@@ -42,21 +48,15 @@ class Reservations {
            std::optional<CopyRecord> copy = {});
   /// For memory that something else is charged for by now. Does nothing if there is none.
   void end(const Id& id);
-  const std::map<Id, ReservationRecord>& all() const { return records_; }
+  const std::map<Id, Kept>& all() const { return kept_; }
 
  private:
-  struct Kept {
-    MemoryAccount::Charge charge;
-    LeaseWatcher::Ticket ticket = 0;
-  };
-
   void keep(const ReservationRecord& saved, const os::SharedFd& witness);
 
   ReplicatedState& state_;
   MemoryAccount& account_;
   LeaseWatcher& leases_;
   std::map<Id, Kept> kept_;
-  std::map<Id, ReservationRecord> records_;
 };
 
 }  // namespace tensorshm::daemon
