@@ -16,6 +16,13 @@ struct FollowOptions {
   bool copy_on_write = false;
 };
 
+struct EditOptions {
+  /// Whether it starts as a copy of the followed version, and not zeroed.
+  bool copy = true;
+  /// As PutOptions::evictable.
+  bool evictable = false;
+};
+
 namespace detail {
 class FollowerState;
 }
@@ -23,9 +30,9 @@ class FollowerState;
 /// A name's tensors, read-only, at addresses that stay the same from version to version. So its
 /// tensors, and graphs that were captured on them, read whichever version is mapped.
 ///
-/// Thread-safe, but nothing may use the tensors during refresh() or sleep(), or while it sleeps,
-/// and a reference from TensorMap::metadata() lasts only until the next refresh().
-/// Copies share the addresses. In a forked child, refresh() and sleep() throw Closed.
+/// Thread-safe, but nothing may use the tensors during a call that changes what is mapped, or while
+/// it sleeps. References from name() and TensorMap::metadata() last only until such a call.
+/// Copies share the addresses. In a forked child, those calls throw Closed.
 class TENSORSHM_API Follower : public TensorMap {
  public:
   /// Maps the current version. Throws as Store::get does, and Unsupported for one from
@@ -40,6 +47,21 @@ class TENSORSHM_API Follower : public TensorMap {
   /// strides, ties or devices; what was mapped then stays. While it sleeps, a missing name is
   /// NotFound or Timeout, so a call that returns always leaves the tensors usable.
   bool refresh(Seconds timeout = Seconds::zero()) const;
+
+  /// Follows `name` from now on, and maps it as refresh() does. If that throws, nothing changes.
+  void switch_to(std::string_view name, Seconds timeout = Seconds::zero()) const;
+
+  /// Puts new memory under the tensors, which may be written to and which nobody else sees. Until
+  /// commit() or discard(), the other calls that change what is mapped throw Conflict.
+  ///
+  /// While it sleeps, the copy is made from wherever the version is now, so a GPU needs no room for
+  /// both. That throws Conflict if the name has another version by then.
+  void edit(std::string_view name, const EditOptions& options = {}) const;
+  /// Waits for queued work, publishes that memory under edit()'s name, and follows it. If this
+  /// throws, it has done what discard() does.
+  void commit(const Metadata& metadata) const;
+  /// Puts back what was mapped before edit(), if there is an edit.
+  void discard() const;
 
   /// Waits for queued work, lets go of the memory, and keeps the addresses.
   void sleep() const;

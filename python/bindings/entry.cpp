@@ -76,6 +76,25 @@ void bind_entry(nb::module_& module) {
           "refresh",
           [](const Follower& self, double timeout) { return self.refresh(Seconds(timeout)); },
           WithoutGil())
+      .def("switch",
+           [](const Follower& self, nb::handle name, double timeout) {
+             const std::string_view checked = to_name(name);
+             const Unlocked unlocked;
+             self.switch_to(checked, Seconds(timeout));
+           })
+      .def("edit",
+           [](const Follower& self, nb::handle name, bool copy, bool evictable) {
+             const std::string_view checked = to_name(name);
+             const Unlocked unlocked;
+             self.edit(checked, {copy, evictable});
+           })
+      .def("commit",
+           [](const Follower& self, const nb::dict& pairs) {
+             const Metadata metadata = to_metadata(pairs);
+             const Unlocked unlocked;
+             self.commit(metadata);
+           })
+      .def("discard", &Follower::discard, WithoutGil())
       .def("end_waits", &end_waits)
       .def("sleep", &Follower::sleep, WithoutGil())
       .def("asleep", &Follower::asleep, WithoutGil())

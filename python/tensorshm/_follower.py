@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -16,7 +17,7 @@ from ._mapping import TensorMapping
 class Follower(TensorMapping[_core.Follower]):
     """Its tensors, and graphs captured on them, read whichever version is mapped.
 
-    Launch nothing on them during `refresh` or `sleep`, or while it sleeps.
+    Launch nothing on them during a call that changes what is mapped, or while it sleeps.
     """
 
     def __init__(self, native: _core.Follower, framework: Framework) -> None:
@@ -49,13 +50,43 @@ class Follower(TensorMapping[_core.Follower]):
         """
         if not self._open().refresh(seconds(timeout)):
             return False
+        self._note_new_values()
+        return True
+
+    def switch(self, name: str, *, timeout: float | None = 0) -> None:
+        """Follows `name` from now on, and maps it as `refresh` does, or changes nothing."""
+        self._open().switch(name, seconds(timeout))
+        self._name = name
+        self._note_new_values()
+
+    @contextlib.contextmanager
+    def edit(
+        self, name: str, *, copy: bool = True, evictable: bool = False
+    ) -> Iterator[dict[str, str]]:
+        """Puts a copy that may be written to under the tensors, or with `copy=False` zeros.
+
+        A clean exit publishes it as `name`, and follows that. An exception puts back what was
+        mapped. It gives the metadata to publish, which starts as the followed version's.
+        """
+        native = self._open()
+        metadata = native.metadata()
+        native.edit(name, bool(copy), bool(evictable))
+        try:
+            self._note_new_values()
+            yield metadata
+            native.commit(metadata)
+            self._name = name
+        finally:
+            native.discard()
+            self._note_new_values(is_mapped=not native.asleep())
+
+    def _note_new_values(self, is_mapped: bool = True) -> None:
         if self._counted:
             torch = sys.modules["torch"]
             torch.autograd.graph.increment_version(list(self._counted.values()))
             torch.clear_autocast_cache()
-        for update in self._after_refresh:
+        for update in self._after_refresh if is_mapped else ():
             update()
-        return True
 
     def sleep(self) -> None:
         """Lets go of the memory and keeps the addresses. The next `refresh` maps it again."""

@@ -4,6 +4,7 @@
 
 #include "backend/devices.hpp"
 #include "client/provenance.hpp"
+#include "memory/copy.hpp"
 #include "memory/staging_buffer.hpp"
 #include "os/host_memory.hpp"
 #include "tiers/room.hpp"
@@ -71,10 +72,33 @@ void Unpublished::allocate_host_pages() const {
   }
 }
 
+void Unpublished::copy_regions(detail::Contents& source) const {
+  for (std::uint32_t i = 0; i < version_->mappings.size(); ++i) {
+    const Mapping& mapping = *version_->mappings[i];
+    // Devices round a region's size differently.
+    const std::uint64_t bytes = std::min(version_->manifest.summary.regions[i].bytes,
+                                         source.manifest().summary.regions[i].bytes);
+    if (bytes == 0) continue;
+    const auto from = source.locate(i);
+    const TensorView view{from.base, {static_cast<std::int64_t>(bytes)}, DType::uint8, from.device};
+    const Piece piece{{0, bytes}, &view, true};
+    copy_to_memory({}, {&piece, 1}, mapping.backend(), mapping.range().data());
+  }
+}
+
+void Unpublished::zero() const {
+  for (const auto& mapping : version_->mappings) {
+    Backend& backend = mapping->backend();
+    if (!backend.device().is_gpu() || mapping->range().empty()) continue;  // A memfd starts zeroed.
+    const StagingBuffer::Borrowed staging = StagingBuffer::borrow(backend);
+    backend.kernels().zero(staging->stream(), mapping->range());
+    wait_for_stream(backend.device(), staging->stream());
+  }
+}
+
 Response<protocol::Publish> Unpublished::publish(const protocol::Publish& request) {
-  const std::vector<std::span<const os::Fd>> segments(segments_.begin(), segments_.end());
   return publisher_.publish(version_->manifest.summary, seal_manifest(version_->manifest, mark_),
-                            segments, request);
+                            segments(), request);
 }
 
 std::uint64_t Unpublished::publish_and_unmap(const protocol::Publish& request) {
@@ -100,13 +124,7 @@ std::uint64_t Unpublished::publish_and_hold() {
 }
 
 Draft detail::DraftState::make_draft(Unpublished unpublished) {
-  for (const auto& mapping : unpublished.version()->mappings) {
-    Backend& backend = mapping->backend();
-    if (!backend.device().is_gpu() || mapping->range().empty()) continue;  // A memfd starts zeroed.
-    const StagingBuffer::Borrowed staging = StagingBuffer::borrow(backend);
-    backend.kernels().zero(staging->stream(), mapping->range());
-    wait_for_stream(backend.device(), staging->stream());
-  }
+  unpublished.zero();
   auto hold = std::make_shared<Hold>(unpublished.version());
   return {std::move(hold), std::make_shared<DraftState>(std::move(unpublished))};
 }

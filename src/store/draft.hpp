@@ -33,6 +33,13 @@ class Unpublished {
                              const PutDetails& details = {});
 
   const std::shared_ptr<MappedVersion>& version() const { return version_; }
+  /// The descriptors of each region.
+  std::vector<std::span<const os::Fd>> segments() const {
+    return {segments_.begin(), segments_.end()};
+  }
+  /// Both are done when they return. The source must have the same layout.
+  void copy_regions(detail::Contents& source) const;
+  void zero() const;
   /// Has this process charged for every page now, also for those that it never writes.
   void allocate_host_pages() const;
   /// See Provenance.

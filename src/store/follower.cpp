@@ -4,8 +4,10 @@
 
 #include "backend/devices.hpp"
 #include "client/account.hpp"
+#include "core/limits.hpp"
 #include "core/text.hpp"
 #include "store/compatibility.hpp"
+#include "store/draft.hpp"
 #include "store/entry.hpp"
 #include "store/reference.hpp"
 #include "store/weak_list.hpp"
@@ -27,6 +29,7 @@ struct Followed {
 /// What a follower's tensors keep alive.
 struct Windows {
   std::shared_ptr<Followed> version;  // Null while it sleeps. It outlives the mappings.
+  std::optional<Unpublished> edit;    // Mapped in the version's place.
   std::vector<std::shared_ptr<Mapping>> mappings;
   Usage usage;
 };
@@ -86,6 +89,7 @@ class detail::FollowerState final : public StreamUser, public Contents {
                 Manifest table)
       : StreamUser({windows, &windows->usage}),
         windows_(*windows),
+        store_(store),
         origin_{Client::of(store), std::string(name), {}},
         table_(std::move(table)) {
     for (const Region& region : table_.summary.regions) {
@@ -105,25 +109,81 @@ class detail::FollowerState final : public StreamUser, public Contents {
 
   bool refresh(Seconds timeout) {
     const auto [origin, awake] = snapshot();
-    check_own_process();
+    lock_for_change().unlock();
     std::optional<Fetched> next = fetch_next(origin, awake, timeout);
     if (!next) return false;
     return in_context([&] { return "cannot refresh " + quote(origin.name); },
                       [&] {
                         const Manifest table = followable_manifest(*next);
                         check_fit(next->current(), table);
-                        const std::lock_guard lock(mutex_);
+                        const auto lock = lock_for_change();
                         // Another thread may have mapped this one, or a later one, meanwhile.
-                        if (windows_.version && origin_.current.id != origin.current.id)
+                        if (origin_.name != origin.name ||
+                            (windows_.version && origin_.current.id != origin.current.id))
                           return false;
-                        replace(std::move(*next), table);
+                        // If this is the old version's last holder, closing it frees its memory,
+                        // which takes long.
+                        if (auto old = replace(std::move(*next), table))
+                          release_after_work({}, {}, std::move(old));
                         return true;
                       });
   }
 
-  void sleep() {
+  void switch_to(std::string_view name, Seconds timeout) {
+    lock_for_change().unlock();
+    const os::EndWaitsIf condition(waits_ended_, "the follower was closed during the call");
+    Fetched next = fetch_in_place(*snapshot().first.open_client(), name, timeout);
+    const auto lock = lock_for_change();
+    in_context([&] { return "cannot switch to " + quote(name); },
+               [&] { adopt(name, std::move(next)); });
+  }
+
+  void edit(std::string_view name, const EditOptions& options) {
+    const auto lock = lock_for_change();
+    in_context([&] { return "cannot edit " + quote(origin_.name); },
+               [&] {
+                 Unpublished memory = memory_for_edit(name, options);
+                 drain();
+                 try {
+                   map(memory.segments(), Access::write);
+                 } catch (const Error&) {
+                   put_back();
+                   throw;
+                 }
+                 windows_.edit.emplace(std::move(memory));
+                 edited_name_ = name;
+               });
+  }
+
+  void commit(const Metadata& metadata) {
     check_own_process();
-    std::unique_lock lock(mutex_);
+    const std::lock_guard lock(mutex_);
+    if (!windows_.edit) fail<Closed>("the follower of {} is not being edited", quote(name()));
+    // Its lease keeps the new version in place until it is fetched.
+    Unpublished memory = *std::exchange(windows_.edit, std::nullopt);
+    try {
+      drain();
+      check_metadata(metadata);
+      memory.version()->manifest.summary.metadata = metadata;
+      memory.publish_and_hold();
+      adopt(edited_name_, fetch_existing(*origin_.open_client(), edited_name_, forever));
+    } catch (...) {
+      put_back();
+      throw;
+    }
+  }
+
+  void discard() {
+    check_own_process();
+    const std::lock_guard lock(mutex_);
+    if (!windows_.edit) return;
+    drain();
+    put_back();
+    windows_.edit.reset();
+  }
+
+  void sleep() {
+    std::unique_lock lock = lock_for_change();
     if (!windows_.version) return;
     drain();
     for (const auto& mapping : windows_.mappings) mapping->vacate();
@@ -150,10 +210,11 @@ class detail::FollowerState final : public StreamUser, public Contents {
   std::optional<Reference> reference_to(std::span<const std::byte> bytes) const {
     Reference found;
     if (!found.locate(windows_.mappings, bytes)) return std::nullopt;
-    const Origin origin = snapshot().first;
-    found.directory = origin.client->directory();
-    found.name = origin.name;
-    found.id = origin.current.id;
+    const auto lock = lock_unless_inherited();
+    if (windows_.edit) return std::nullopt;
+    found.directory = origin_.client->directory();
+    found.name = origin_.name;
+    found.id = origin_.current.id;
     return found;
   }
 
@@ -167,6 +228,40 @@ class detail::FollowerState final : public StreamUser, public Contents {
     if (!windows_.usage.stamp.inherited()) return;
     fail<Closed>("this follower of {} is the parent process's; make another in the forked child",
                  quote(name()));
+  }
+
+  std::unique_lock<std::mutex> lock_for_change() const {
+    check_own_process();
+    std::unique_lock lock(mutex_);
+    if (windows_.edit) fail<Conflict>("the follower of {} is being edited", quote(name()));
+    return lock;
+  }
+
+  Unpublished memory_for_edit(std::string_view name, const EditOptions& options) {
+    std::optional<Entry> parked;
+    if (options.copy && !windows_.version) {
+      parked = open_where_it_is(store_, origin_.name);
+      const std::size_t regions = Origin::contents_of(*parked).manifest().summary.regions.size();
+      if (parked->version() != origin_.current.version || regions != table_.summary.regions.size())
+        fail<Conflict>("the version that it mapped last has been replaced, or gathered by move");
+    }
+    Unpublished memory(store_, name, table_, {.evictable = options.evictable},
+                       Unpublished::Lifetime::draft);
+    memory.allocate_host_pages();
+    if (options.copy) {
+      drain();
+      memory.copy_regions(parked ? Origin::contents_of(*parked) : *this);
+    } else {
+      memory.zero();
+    }
+    return memory;
+  }
+
+  void adopt(std::string_view name, Fetched next) {
+    const Manifest table = followable_manifest(next);
+    check_fit(next.current(), table);
+    replace(std::move(next), table);
+    origin_.name = name;
   }
 
   std::optional<Fetched> fetch_next(const Origin& origin, bool awake, Seconds timeout) const {
@@ -196,36 +291,33 @@ class detail::FollowerState final : public StreamUser, public Contents {
     for (Backend* gpu : windows_.usage.gpus) drain_peers_now(*gpu);
   }
 
-  void map(const Followed& version) const {
-    for (std::size_t i = 0; i < version.segments.size(); ++i) {
-      windows_.mappings[i]->fill(version.segments[i], access_);
-    }
+  void map(const std::vector<std::span<const os::Fd>>& segments, Access access) const {
+    for (std::size_t i = 0; i < segments.size(); ++i)
+      windows_.mappings[i]->fill(segments[i], access);
   }
 
-  void replace(Fetched fetched, const Manifest& table) {
+  /// Gives the version that was mapped, if any.
+  std::shared_ptr<Followed> replace(Fetched fetched, const Manifest& table) {
     auto next = std::make_shared<Followed>(std::move(fetched), table);
     if (std::ranges::any_of(windows_.mappings, &Mapping::has_host_memory)) {
       next->lease_for_children.emplace(next->fetched.lease());
     }
     if (windows_.version) drain();
     try {
-      map(*next);
+      map(next->segments, access_);
     } catch (const Error&) {
       put_back();
       throw;
     }
     origin_.current = next->fetched.current();
     metadata_ = table.summary.metadata;
-    // If this is the old version's last holder, closing it frees its memory, which takes long.
-    if (auto old = std::exchange(windows_.version, std::move(next))) {
-      release_after_work({}, {}, std::move(old));
-    }
+    return std::exchange(windows_.version, std::move(next));
   }
 
   void put_back() {
     std::shared_ptr<Followed> old = std::move(windows_.version);
     try {
-      if (old) map(*old);
+      if (old) map(old->segments, access_);
       windows_.version = std::move(old);
     } catch (const Error&) {
       // Then it sleeps.
@@ -238,7 +330,9 @@ class detail::FollowerState final : public StreamUser, public Contents {
   Access access_ = Access::read;
   std::atomic<bool> waits_ended_{false};
   mutable std::mutex mutex_;
+  Store store_;
   Origin origin_;
+  std::string edited_name_;
   const Manifest table_;  // The first version's, since tensors point into it.
   Metadata metadata_;
 };
@@ -260,6 +354,18 @@ detail::FollowerState& Follower::state() const noexcept {
 }
 
 bool Follower::refresh(Seconds timeout) const { return state().refresh(timeout); }
+
+void Follower::switch_to(std::string_view name, Seconds timeout) const {
+  state().switch_to(name, timeout);
+}
+
+void Follower::edit(std::string_view name, const EditOptions& options) const {
+  state().edit(name, options);
+}
+
+void Follower::commit(const Metadata& metadata) const { state().commit(metadata); }
+
+void Follower::discard() const { state().discard(); }
 
 void Follower::sleep() const { state().sleep(); }
 
