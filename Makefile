@@ -56,8 +56,8 @@ CXX_FILES = $(shell find include src python integrations tests examples benchmar
 	-name '*.cpp' -o -name '*.hpp' -o -name '*.cu')
 
 .PHONY: build test-tools dev-tools build-tests build-released build-address build-thread demo test \
-	test-all test-cpp test-python test-integrations test-versions test-compat test-hip \
-	test-sanitizers test-address test-thread test-install gpu-check warm-frameworks test-gpu-models \
+	test-all test-cpp test-python test-integrations test-versions test-vllm test-compat \
+	test-hip test-sanitizers test-address test-thread test-install gpu-check warm-frameworks test-gpu-models \
 	test-gpu-hip test-amd bench soak gpu fuzz lint lint-quick lint-tidy format clean
 .NOTPARALLEL:
 
@@ -82,9 +82,10 @@ test: $(HIP_HEADERS)
 	$(call beside,-o build-tests test-cpp test-python,lint-quick)
 
 test-all: test
-	$(call beside,dev-tools $(VERSIONS:%=build/%/.installed),build-released build-thread)
-	$(call beside,-o build-tests -o build-thread test-integrations test-versions test-compat test-hip \
-		test-thread,-o build-tests build-address lint-tidy)
+	$(call beside,dev-tools $(VERSIONS:%=build/%/.installed) build/vllm/.installed,\
+		build-released build-thread)
+	$(call beside,-o build-tests -o build-thread test-integrations test-versions test-vllm \
+		test-compat test-hip test-thread,-o build-tests build-address lint-tidy)
 	$(call beside,-o build-address test-address,-o build-tests test-install)
 
 test-cpp: build-tests
@@ -100,6 +101,9 @@ test-integrations: build-tests $(DEV_TOOLS)
 test-versions: build-tests $(VERSIONS:%=build/%/.installed)
 	$(foreach version,$(VERSIONS),TEST_FOLDER_SEEDS=4 build/$(version)/bin/python -m pytest -q \
 		-n $(JOBS) $(VERSION_TESTS) -k "$(or $(K),not hub and not same_time)" &&) true
+
+test-vllm: build-tests build/vllm/.installed
+	build/vllm/bin/python -m pytest -q $(if $(K),-k "$(K)") -n $(JOBS) tests/engines
 
 build-released: $(BUILD_TOOLS)
 	PYTHON=$(PYTHON) scripts/build-released.sh build/released $(JOBS)
@@ -230,6 +234,12 @@ clean:
 
 .venv/.dev-tools: requirements-dev.txt .venv/.test-tools
 	$(PYTHON) -m pip install -q --no-compile -r $<
+	touch $@
+
+# vLLM's own pins would replace PyTorch and transformers, so its list is complete.
+build/vllm/.installed: tests/requirements-vllm.txt
+	python3 -m venv --clear build/vllm
+	build/vllm/bin/python -m pip install -q --no-compile --no-deps -r $<
 	touch $@
 
 build/%/.installed: tests/requirements-%.txt

@@ -21,4 +21,9 @@ else()
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tensorshm/${module} ${TENSORSHM_STAGE}/${module}
       SYMBOLIC)
   endforeach()
+  # So that vLLM finds a build that is not installed. Under another name, which pip leaves alone.
+  set(info ${TENSORSHM_STAGE}/../tensorshm_build-0.dist-info)
+  file(WRITE ${info}/METADATA "Metadata-Version: 2.1\nName: tensorshm-build\nVersion: 0\n")
+  file(WRITE ${info}/entry_points.txt
+    "[vllm.general_plugins]\ntensorshm = tensorshm.vllm:register\n")
 endif()

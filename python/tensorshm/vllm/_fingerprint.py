@@ -1,0 +1,147 @@
+"""Names a rank's weights by everything that decides their bytes."""
+
+import dataclasses
+import hashlib
+import inspect
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+import vllm
+from vllm.model_executor.model_loader import get_model_cls
+from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
+
+from ._entries import PREFIX
+
+_FORMAT = 1
+_WEIGHT_FILES = ".safetensors", ".bin", ".pt", ".pth", ".index.json"
+#: Settings that leave the weights alone. Any other counts, also one that a later vLLM adds.
+_IRRELEVANT = re.compile(
+    r"model|_name_or_path|name_or_path|served_model_name|hf_(token|overrides|config_path)|seed"
+    r"|(spec_target_)?max_model_len|enforce_eager|.*(tokenizer|logprobs|generation_config).*"
+    r"|.*(sleep|cumem|warmup|autotune).*|enable_nccl_comm_suspend|allowed_.*|logits_processors"
+    r"|renderer_.*|mm_(processor|shm)_.*|media_io_kwargs|ir_op_priority"
+)
+_CACHE_SETTINGS = "cache_dtype", "kv_cache_dtype_skip_layers", "sliding_window_cache_dtype"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Checkpoint(NamedTuple):
+    #: A real path, or a hub's id and revision.
+    source: str
+    folder: Path
+    #: Those that vLLM reads. A model may read others from the folder by itself.
+    files: list[str]
+
+    def state(self) -> str:
+        """Any write changes an inode's time of change, which a program cannot set back."""
+        nearby = (*self.folder.glob("*"), *self.folder.glob("*/*"))
+        paths = {*self.files, *(str(it) for it in nearby if it.name.endswith(_WEIGHT_FILES))}
+        stats = {
+            os.path.relpath(it, self.folder): os.stat(it) for it in filter(os.path.exists, paths)
+        }
+        return digest(
+            {
+                key: [it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns]
+                for key, it in stats.items()
+            }
+        )
+
+
+class Fingerprint(NamedTuple):
+    name: str
+    #: For people, and for telling which entries are superseded.
+    metadata: dict[str, str]
+    checkpoint: Checkpoint
+
+
+def _as_json(value: Any) -> Any:
+    """What has no stable text gets a name of its own, and so is never taken for another."""
+    if isinstance(value, transformers.PreTrainedConfig):
+        value = value.to_dict()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {it.name: getattr(value, it.name, None) for it in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {str(key): _as_json(it) for key, it in value.items()}
+    if isinstance(value, (set, frozenset)):
+        return sorted(map(repr, value))
+    return list(map(_as_json, value)) if isinstance(value, (list, tuple)) else repr(value)
+
+
+def _relevant(config: Any) -> Any:
+    fields = _as_json(config)
+    if not isinstance(fields, dict):
+        return fields
+    return {key: it for key, it in fields.items() if not _IRRELEVANT.fullmatch(key)}
+
+
+def _without_paths(fields: Any) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    return {key: _without_paths(it) for key, it in fields.items() if key != "_name_or_path"}
+
+
+def _code_of(model_class: type) -> list[str]:
+    """A plugin's or a checkpoint's own code changes without vLLM's version."""
+    foreign = [it for it in model_class.__mro__ if issubclass(it, torch.nn.Module)]
+    foreign = [it for it in foreign if not it.__module__.startswith(("vllm.", "torch."))]
+    return [Path(inspect.getfile(it)).read_bytes().hex() for it in foreign]
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    model, parallel = config.model_config, config.parallel_config
+    return {
+        "versions": [_FORMAT, vllm.__version__, torch.__version__, transformers.__version__],
+        "model": _without_paths(_relevant(model)) | {"multimodal_config": None},
+        "multimodal": _relevant(model.multimodal_config),
+        "code": _code_of(get_model_cls(model)),
+        "parallel": _as_json(parallel.compile_factors()),
+        "experts": parallel.data_parallel_rank if model.is_moe else 0,
+        "kernels": _relevant(config.kernel_config),
+        "attention": _as_json(config.attention_config),
+        "cache": [_as_json(getattr(config.cache_config, it)) for it in _CACHE_SETTINGS],
+        "lora": config.lora_config is not None,
+        "additional": _as_json(config.additional_config),
+        "environment": _as_json(vllm.envs.compile_factors()),
+        "direct reload": direct_reload_enabled(),
+    }
+
+
+def _variant(config: Any, processor: str) -> str:
+    model = config.model_config
+    words = [str(model.dtype).removeprefix("torch."), model.quantization]
+    words += [model.runner_type != "generate" and model.runner_type, config.lora_config and "lora"]
+    for kind in "tp", "pcp", "pp":
+        if (group := getattr(vllm.distributed, f"get_{kind}_group")()).world_size > 1:
+            words.append(f"{kind}{group.rank_in_group}of{group.world_size}")
+    return "-".join([*filter(None, words), processor])
+
+
+def fingerprint(config: Any, checkpoint: Checkpoint, device: torch.device) -> Fingerprint:
+    """Take it before the model is built, which changes the configuration."""
+    if device.type == "cpu":
+        processor, hardware = "cpu", torch.backends.cpu.get_cpu_capability()
+    else:
+        gpu = torch.cuda.get_device_properties(device)
+        processor, hardware = f"gpu-{str(gpu.uuid)[:4]}", f"{gpu.name} {gpu.uuid}"
+    metadata = {
+        "model": os.fsencode(checkpoint.source).decode(errors="backslashreplace"),
+        "files": checkpoint.state(),
+        "variant": _variant(config, processor),
+        "hardware": hardware,
+        "vllm": vllm.__version__,
+    }
+    source = metadata["model"]
+    label = re.sub(
+        r"[^\w./@-]+", "_", os.path.basename(source) if os.path.isabs(source) else source
+    )
+    label = label.encode()[:100].decode(errors="ignore")
+    name = f"{PREFIX}{label}/{metadata['variant']}/{digest([metadata, _settings(config)])}"
+    return Fingerprint(name, metadata | {"checkpoint": name}, checkpoint)

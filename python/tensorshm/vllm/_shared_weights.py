@@ -1,0 +1,209 @@
+"""A model's weights in an entry, and how they move from one version to the next."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
+
+from .. import Conflict, PeerLost, Unsupported
+from ._entries import Tenancy
+from ._fingerprint import digest
+from ._ranks import Ranks
+from ._record import Record
+from ._reloading import INCOMPLETE, KEPT, Structure, explained, rebuild_derived, working_bytes
+from ._room import has_room
+from ._tensors import Layout, Storage, bytes_of, has_storage, storage_id
+
+#: In an entry's metadata: the numbers that updates have changed, as JSON.
+_FLOATS_KEY = "floats"
+_all: "weakref.WeakSet[SharedWeights]" = weakref.WeakSet()
+_READ_ONLY = (
+    "with --load-format tensorshm the weights are shared, and cannot be written to directly; use "
+    'the weight transfer back end "tensorshm", or reload_weights with a path'
+)
+
+
+class _Guard(torch.nn.Module, WeightReloadValidator):
+    """A child of the model, where vLLM asks it before any reload."""
+
+    def __init__(self, weights: "SharedWeights") -> None:
+        super().__init__()
+        self.weights = weights
+
+    def validate_weight_reload(self) -> None:
+        # vLLM does not pass its arguments on, and writes to the weights right after this.
+        if sys._getframe(1).f_locals.get("weights_iterator") is not None:
+            raise Unsupported(_READ_ONLY)
+
+
+class SharedWeights:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        tenancy: Tenancy,
+        record: Record,
+        storages: dict[str, Storage],
+        device: torch.device,
+    ) -> None:
+        """`storages` are what the model's tensors have."""
+        self.tenancy, self.device = tenancy, device
+        self._model, self._record, self._storages = model, record, storages
+        self._modules = dict(model.named_modules())  # By their names before LoRA wraps them.
+        self._own = {key: bytes_of(storages[key]) for key in record.private}
+        self._shared = {it._cdata: it for key, it in storages.items() if key not in self._own}
+        self._first_floats = self._floats()
+        #: The weights that the latest updates replaced, and which tensors each of those had.
+        self._base, self._names = tenancy.checkpoint, ""
+        self._is_writable = False
+        self._guard()
+        _all.add(self)
+        weakref.finalize(self, tenancy.end)
+
+    @staticmethod
+    def of(model: torch.nn.Module) -> "SharedWeights | None":
+        guard = model._modules.get("tensorshm")
+        return guard.weights if isinstance(guard, _Guard) else None
+
+    def _guard(self) -> None:
+        load_weights: Any = self._model.load_weights
+
+        @functools.wraps(load_weights)
+        def guarded(*arguments: Any, **options: Any) -> Any:
+            if not self._is_writable:
+                raise Unsupported(_READ_ONLY)
+            return load_weights(*arguments, **options)
+
+        vars(self._model)["load_weights"] = guarded
+        self._model.add_module("tensorshm", _Guard(self))
+
+    @property
+    def is_incomplete(self) -> bool:
+        return self.tenancy.is_blank
+
+    def update(
+        self, identity: str, names: str, load: Callable[[], None], decline: Callable[[], None]
+    ) -> None:
+        """Of the engines that would get the same result, one runs `load` and the others `decline`.
+
+        `names` stands for the tensors that the update has. It hides every earlier update that had
+        the same ones, so an engine that has missed those can share the result.
+        """
+        base = self._base if names == self._names else self.tenancy.follower.name
+        base = "blank" if self.tenancy.is_blank else base
+        self._advance(self._name_for("update", [base, identity]), load, decline)
+        self._base, self._names = base, names
+
+    def reload(self, files: str, load: Callable[[], None]) -> None:
+        """`files` is the state of the checkpoint that `load` reads."""
+        is_first = files == self.tenancy.follower.metadata["files"] and self._record.is_complete
+        first = self.tenancy.checkpoint
+        if Ranks.of_engine().all(is_first and first in self.tenancy.store):
+            self._advance(first, load, None)
+        else:
+            self._advance(self._name_for("reload", files), load, None)
+        self._names = ""
+
+    def _name_for(self, kind: str, origin: Any) -> str:
+        origin = origin if self._record.is_complete else os.urandom(8).hex()
+        return f"{self.tenancy.checkpoint}/{kind}-{digest(origin)}"
+
+    def _advance(
+        self, name: str, load: Callable[[], None], decline: Callable[[], None] | None
+    ) -> None:
+        """With no `decline`, `load` can be run at any time."""
+        tenancy, ranks = self.tenancy, Ranks.of_engine()
+        if tenancy.follower.asleep:
+            raise Conflict("the engine is asleep; wake its weights first")
+
+        def stand_aside() -> None:
+            if decline is not None:
+                decline()
+            tenancy.let_go()  # The engine that loads may need the room.
+
+        with explained(lambda: INCOMPLETE if self.is_incomplete else KEPT):
+            try:
+                with ranks.turn(tenancy.store, name, stand_aside) as has_waited:
+                    if ranks.all(name in tenancy.store):
+                        stand_aside()
+                        ranks.together(lambda: tenancy.switch(name))
+                        self.take_private_parts()
+                    elif has_waited and decline is not None:
+                        raise PeerLost("the engine that was loading it for this one has failed")
+                    else:
+                        self._rewrite(name, load, ranks)
+            except BaseException:
+                if tenancy.follower.asleep:
+                    tenancy.wake()
+                self.take_private_parts()
+                raise
+
+    def _rewrite(self, name: str, load: Callable[[], None], ranks: Ranks) -> None:
+        tenancy, follower = self.tenancy, self.tenancy.follower
+        structure = Structure(self._model)
+        fits = has_room(tenancy.store, self.device, follower.nbytes + working_bytes(self._model))
+        edit = tenancy.edit(name, has_room=fits)
+        with contextlib.ExitStack() as stack:
+            metadata = ranks.together(lambda: stack.enter_context(edit))
+            self._is_writable = True
+            try:
+                ranks.together(lambda: self._load_in_place(load))
+            except BaseException:
+                structure.restore()
+                raise
+            finally:
+                self._is_writable = False
+            for key, own in self._own.items():
+                follower[key].copy_(own)
+            floats = self._floats().items()
+            changed = {key: it for key, it in floats if it != self._first_floats.get(key)}
+            metadata[_FLOATS_KEY] = json.dumps(changed)
+
+    def _load_in_place(self, load: Callable[[], None]) -> None:
+        load()
+        for slot in self._record.slots:
+            tensor = getattr(self._modules[slot.module], slot.name, None)
+            storage = self._storages[slot.key]
+            if tensor is None or (storage_id(tensor), Layout.of(tensor)) == (
+                storage._cdata,
+                slot.layout,
+            ):
+                continue
+            if Layout.of(tensor)[:2] != slot.layout[:2]:
+                raise Unsupported(f"reloading gives {slot.key} another shape or dtype")
+            tensor.data = slot.layout.view(storage).copy_(tensor.data.clone())
+
+    def _floats(self) -> dict[str, float]:
+        """Layers keep some scales as Python numbers."""
+        return {
+            f"{prefix}.{name}": value
+            for prefix, module in self._modules.items()
+            for name, value in vars(module).items()
+            if type(value) is float
+        }
+
+    def take_private_parts(self) -> None:
+        """Brings this engine's own part of the model into line with the entry."""
+        if self.is_incomplete:
+            return
+        follower = self.tenancy.follower
+        for key, own in self._own.items():
+            own.copy_(follower[key])
+        changed = json.loads(follower.metadata.get(_FLOATS_KEY, "{}"))
+        for key, value in (self._first_floats | changed).items():
+            prefix, _, name = key.rpartition(".")
+            vars(self._modules[prefix])[name] = value
+        rebuild_derived(self._model, self._shared.values())
+
+
+def borrowed_by(draft: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    """A draft model may use the shared embedding and head of its target."""
+    shared = {storage for weights in _all for storage in weights._shared}
+    parameters = {name: it for name, it in draft.named_parameters() if has_storage(it)}
+    return {name: it for name, it in parameters.items() if storage_id(it) in shared}

@@ -1,0 +1,108 @@
+"""The engine's side of weight transfer. An update is one call, so no request sees half of it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer import base
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+
+from .. import Conflict, InvalidArgument, NotFound, Receiver, Store, Unsupported, connect
+from ..torch import receive_weights
+from ._plugin import NAME
+from ._reloading import INCOMPLETE, OwnWeights
+from ._shared_weights import SharedWeights, borrowed_by
+
+
+@dataclass
+class InitInfo(base.WeightTransferInitInfo):
+    channel: str
+    #: An entry that the trainer keeps meanwhile, to show that both have the same store.
+    greeting: str
+    #: For each wait for the trainer, in seconds.
+    timeout: float | None
+
+
+@dataclass
+class UpdateInfo(base.WeightTransferUpdateInfo):
+    #: Random.
+    identity: str
+    #: A digest of the tensors' names.
+    names: str
+
+
+def connect_for(load_config: Any) -> Store:
+    is_ours = load_config.load_format == NAME
+    return connect(load_config.model_loader_extra_config.get("directory") if is_ours else None)
+
+
+class TransferEngine(base.WeightTransferEngine):
+    init_info_cls = InitInfo
+    update_info_cls = UpdateInfo
+
+    def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: Any) -> None:
+        super().__init__(config, vllm_config, device, model)
+        self._trainer: InitInfo | None = None
+        self._rx: Receiver | None = None
+        self._own: dict[torch.nn.Module, OwnWeights] = {}
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        return connect_for(self.vllm_config.load_config)
+
+    def _weights(self) -> SharedWeights | OwnWeights:
+        own = OwnWeights(self._store, self.model, self.device)
+        return SharedWeights.of(self.model) or self._own.setdefault(self.model, own)
+
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
+        if init_info.greeting not in self._store:
+            raise NotFound(
+                f"the trainer is not connected to this engine's store, {self._store.directory!r}; "
+                "run both on one host, with the same TENSORSHM_DIR"
+            )
+        self._trainer = init_info
+
+    def start_weight_update(self) -> None:
+        if self._trainer is None:
+            raise InvalidArgument("no trainer has connected; call trainer_init first")
+        if SharedWeights.of(self.model) is None and (borrowed := borrowed_by(self.model)):
+            raise Unsupported(
+                f"the draft model's {min(borrowed)} is its target's shared weight, so it cannot "
+                "be updated with --load-format tensorshm"
+            )
+        self._leave()
+        self._rx = self._store.receiver(self._trainer.channel, framework="torch")
+
+    def receive_weights(self, update_info: UpdateInfo) -> None:
+        rx, trainer, weights = self._rx, self._trainer, self._weights()
+        if rx is None or trainer is None:
+            raise InvalidArgument("each start_weight_update takes one update_weights")
+
+        def load() -> None:
+            start_reload(self.model)
+            receive_weights(rx, self.model.load_weights, timeout=trainer.timeout)
+            finish_reload(self.model, self.model_config, self.device)
+
+        try:
+            if isinstance(weights, SharedWeights):
+                weights.update(update_info.identity, update_info.names, load, self._leave)
+            else:
+                weights.update(load)
+        finally:
+            self._leave()
+
+    def finish_weight_update(self) -> None:
+        self._leave()
+        if self._weights().is_incomplete:
+            raise Conflict(INCOMPLETE)
+
+    def _leave(self) -> None:
+        """The trainer waits for every receiver that is connected."""
+        rx, self._rx = self._rx, None
+        if rx is not None:
+            rx.close()
+
+    def shutdown(self) -> None:
+        self._leave()
+        self._trainer = None

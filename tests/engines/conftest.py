@@ -1,0 +1,48 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+@pytest.fixture(scope="session")
+def vllm_environment(request):
+    if importlib.util.find_spec("vllm") is None:
+        pytest.skip("vLLM is not installed; `make test-vllm` installs it")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in QUIET.items():
+            patch.setenv(name, value)
+        cache = HERE.parents[1] / "build/vllm/cache"
+        patch.setenv("VLLM_CACHE_ROOT", os.environ.get("VLLM_CACHE_ROOT", str(cache)))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        if request.config.getoption("--backend") == "host":
+            patch.setenv("VLLM_TARGET_DEVICE", "cpu")
+            patch.setenv("PYTHONPATH", str(HERE / "cpu_plugin"), prepend=os.pathsep)
+            patch.syspath_prepend(HERE / "cpu_plugin")
+        yield
+
+
+@pytest.fixture(scope="session")
+def checkpoints(vllm_environment, tmp_path_factory):
+    from support.engines import Checkpoints
+
+    return Checkpoints(tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture
+def processes(vllm_environment, directory, rig, tmp_path):
+    """Starts engines and trainers, which end with the test."""
+    from support.engines import Processes
+
+    with Processes(directory, rig.is_gpu, tmp_path) as started:
+        yield started

@@ -1,0 +1,214 @@
+"""Real vLLM engines, each in a process that runs whatever function a test sends it."""
+
+import contextlib
+import functools
+import hashlib
+import multiprocessing
+import os
+import signal
+import traceback
+import types
+
+import cloudpickle
+import torch
+import transformers
+
+PROMPTS = [[5, 17, 42, 9], list(range(30, 70)), [7]]
+SMALL = {
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "vocab_size": 2048,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+}
+OPTIONS = {
+    "skip_tokenizer_init": True,
+    "max_model_len": 256,
+    "max_num_seqs": 4,
+    "kv_cache_memory_bytes": 64 << 20,
+    "gpu_memory_utilization": 0.05,
+    "enable_prefix_caching": False,
+    "load_format": "tensorshm",
+}
+ON_CPU = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+ON_GPU = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+UPDATABLE = {"weight_transfer_config": {"backend": "tensorshm"}}
+
+# Importing vLLM is most of an engine's start, so that is done once.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker", "vllm.v1.engine.core", __name__]
+)
+
+
+def random_model(kind="Qwen3", seed=0, **config):
+    torch.manual_seed(seed)
+    config = getattr(transformers, f"{kind}Config")(**SMALL | config)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.uniform_(0.5, 1.5)
+    return model
+
+
+class Checkpoints:
+    def __init__(self, folder):
+        self._folder = folder
+
+    def __call__(self, kind="Qwen3", seed=0, **config):
+        variant = hashlib.sha256(repr(config).encode()).hexdigest()[:6]
+        folder = self._folder / variant / f"{kind}-{seed}"
+        if not folder.exists():
+            random_model(kind, seed, **config).save_pretrained(folder)
+        return folder
+
+
+def _serve(connection, log, environment):
+    os.setsid()
+    for stream in 1, 2:
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.update(environment)
+    state = types.SimpleNamespace()
+    while True:
+        function = cloudpickle.loads(connection.recv_bytes())
+        try:
+            connection.send((True, function(state)))
+        except Exception:
+            connection.send((False, traceback.format_exc()))
+
+
+class RemoteError(Exception):
+    pass
+
+
+class Process:
+    def __init__(self, log, environment):
+        self._log = log
+        log.touch()
+        self._connection, theirs = _context.Pipe()
+        self._process = _context.Process(target=_serve, args=(theirs, log, environment))
+        self._process.start()
+        theirs.close()
+        self.pid, self._pending = self._process.pid, 0
+
+    def start(self, function):
+        """Has it run `function(state)` once it has done what it was given before."""
+        self._connection.send_bytes(cloudpickle.dumps(function))
+        self._pending += 1
+        return self
+
+    def wait(self):
+        result = None
+        while self._pending:
+            self._pending -= 1
+            try:
+                assert self._connection.poll(400), f"no answer: {self.log[-3000:]}"
+                succeeded, result = self._connection.recv()
+            except EOFError:
+                raise RemoteError(f"it died: {self.log[-3000:]}") from None
+            if not succeeded:
+                raise RemoteError(result)
+        return result
+
+    def run(self, function):
+        return self.start(function).wait()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def kill(self):
+        if self._process.exitcode is None:
+            self._process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._process.join()
+
+
+def _generate(state, **options):
+    import vllm
+
+    greedy = vllm.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    # One at a time, since a batch's make-up changes the rounding.
+    outputs = [
+        state.llm.generate({"prompt_token_ids": it}, greedy, use_tqdm=False, **options)[0]
+        for it in PROMPTS
+    ]
+    return [list(it.outputs[0].token_ids) for it in outputs]
+
+
+def _entries_of(model):
+    from . import memory
+
+    large = [it for it in model.parameters() if it.nbytes > 64 << 10]
+    return set(map(memory.entry_of, large))
+
+
+class Engine(Process):
+    """It is also a client, as vLLM's trainers take them."""
+
+    def call(self, method, *arguments, **options):
+        return self.run(lambda state: getattr(state.llm, method)(*arguments, **options))
+
+    def tokens(self, **options):
+        return self.run(functools.partial(_generate, **options))
+
+    def result(self):
+        """The tokens, and a hash of each parameter on each rank."""
+        return self.tokens(), self.call("collective_rpc", "compute_weight_checksums")
+
+    def entries(self):
+        """For each rank, the name of the entry that has its weights, or None."""
+        return [name for (name,) in self.call("apply_model", _entries_of)]
+
+    def is_ready(self):
+        return not any(self.call("collective_rpc", "has_incomplete_weight_update"))
+
+    def init_weight_transfer_engine(self, init_info):
+        self.call("init_weight_transfer_engine", {"init_info": init_info})
+
+    def start_weight_update(self):
+        self.call("start_weight_update")
+
+    def update_weights(self, update_info):
+        self.call("update_weights", {"update_info": update_info})
+
+    def finish_weight_update(self, weight_version=None):
+        self.call("finish_weight_update", weight_version)
+
+
+def _start_engine(state, model, prepare, options):
+    import vllm
+
+    prepare()
+    state.llm = vllm.LLM(str(model), **options)
+
+
+class Processes(contextlib.ExitStack):
+    def __init__(self, directory, is_gpu, logs):
+        super().__init__()
+        self.is_gpu, self._logs, self._count = is_gpu, logs, 0
+        self.environment = {
+            "TENSORSHM_DIR": str(directory),
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # For apply_model on several ranks.
+        }
+
+    def process(self, kind=Process, **environment):
+        self._count += 1
+        process = kind(self._logs / f"{self._count}.log", self.environment | environment)
+        self.callback(process.kill)
+        return process
+
+    def engine(self, model, *, prepare=lambda: None, environment=None, **options):
+        """It starts in the background."""
+        options = OPTIONS | (ON_GPU if self.is_gpu else ON_CPU) | options
+        start = functools.partial(_start_engine, model=model, prepare=prepare, options=options)
+        return self.process(Engine, **environment or {}).start(start)
+
+    def ordinary(self, model, **options):
+        return self.engine(model, load_format="auto", **options)
