@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import new_store
 
-NEED_A_GPU = ["entries", "load", "sharing", "frames", "live", "tiers", "hip"]
+NEED_A_GPU = ["entries", "load", "sharing", "frames", "live", "tiers", "vllm", "hip"]
 EVERYWHERE = ["models", "groups", "replicate", "channels", "senders", "daemon", "scale", "history"]
 
 

@@ -5,20 +5,14 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-QUIET = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
 
 
 @pytest.fixture(scope="session")
 def vllm_environment(request):
     if importlib.util.find_spec("vllm") is None:
         pytest.skip("vLLM is not installed; `make test-vllm` installs it")
+    from support.engines import QUIET
+
     with pytest.MonkeyPatch.context() as patch:
         for name, value in QUIET.items():
             patch.setenv(name, value)

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import hashlib
-import multiprocessing
+import multiprocessing.connection
 import os
 import signal
+import threading
 import traceback
 import types
 
@@ -13,6 +14,14 @@ import cloudpickle
 import torch
 import transformers
 
+QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 PROMPTS = [[5, 17, 42, 9], list(range(30, 70)), [7]]
 SMALL = {
     "hidden_size": 512,
@@ -65,6 +74,15 @@ class Checkpoints:
         if not folder.exists():
             random_model(kind, seed, **config).save_pretrained(folder)
         return folder
+
+
+def overwrite(folder, source):
+    """With other values, in the same inode, with the same size and time of modification."""
+    target, data = folder / "model.safetensors", (source / "model.safetensors").read_bytes()
+    before = target.stat()
+    assert len(data) == before.st_size
+    target.write_bytes(data)
+    os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def _serve(connection, log, environment):
@@ -121,6 +139,10 @@ class Process:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    @property
+    def is_alive(self):
+        return self._process.is_alive()
+
     def kill(self):
         if self._process.exitcode is None:
             self._process.kill()
@@ -151,6 +173,14 @@ def _entries_of(model):
 class Engine(Process):
     """It is also a client, as vLLM's trainers take them."""
 
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.lock, self.errors = threading.RLock(), []
+
+    def run(self, function):
+        with self.lock:
+            return super().run(function)
+
     def call(self, method, *arguments, **options):
         return self.run(lambda state: getattr(state.llm, method)(*arguments, **options))
 
@@ -179,6 +209,78 @@ class Engine(Process):
 
     def finish_weight_update(self, weight_version=None):
         self.call("finish_weight_update", weight_version)
+
+
+class Relay:
+    """A client of an engine for a trainer in another process."""
+
+    def __init__(self, engine):
+        listener = multiprocessing.connection.Listener()
+        self._address = listener.address
+
+        def serve():
+            while True:
+                with listener.accept() as trainer, contextlib.suppress(OSError, EOFError):
+                    method, arguments = trainer.recv()
+                    try:
+                        getattr(engine, method)(*arguments)
+                        trainer.send(None)
+                    except RemoteError as error:
+                        engine.errors.append(str(error).splitlines()[-1])
+                        trainer.send(engine.errors[-1])
+
+        threading.Thread(target=serve, daemon=True).start()
+
+    def __getattr__(self, method):
+        if method.startswith("_"):
+            raise AttributeError(method)
+
+        def call(*arguments):
+            with multiprocessing.connection.Client(self._address) as engine:
+                engine.send((method, arguments))
+                if error := engine.recv():
+                    raise RuntimeError(error)
+
+        return call
+
+
+def _start_trainer(state, clients, device, only, options, config):
+    from vllm.distributed.weight_transfer import ModuleSource, WeightTransferTrainerFactory
+
+    import tensorshm.vllm
+
+    class Source(ModuleSource):
+        @functools.cached_property
+        def metadata(self):
+            return [it for it in ModuleSource(state.model).metadata if state.only in it.name]
+
+        def iter_full(self):
+            chosen = [it for it in ModuleSource(state.model).iter_full() if state.only in it[0]]
+            for position, (name, tensor) in enumerate(chosen):
+                if position == len(chosen) * 2 // 3:
+                    state.on_the_way()
+                yield name, tensor.to(device)
+
+    state.config = config
+    state.model, state.only = random_model(**state.config), only
+    info = tensorshm.vllm.TensorshmTrainerInitInfo(rank=0, **{"buffer_bytes": 1 << 20} | options)
+    state.trainer = WeightTransferTrainerFactory.trainer_init(
+        info, client=clients, source=Source(state.model)
+    )
+
+
+class Trainer(Process):
+    def send(self, seed, on_the_way=lambda: None, **config):
+        """The weights of the checkpoint with that seed."""
+
+        def send(state):
+            state.model, state.on_the_way = (
+                random_model(seed=seed, **state.config | config),
+                on_the_way,
+            )
+            state.trainer.send_weights()
+
+        self.run(send)
 
 
 def _start_engine(state, model, prepare, options):
@@ -212,3 +314,17 @@ class Processes(contextlib.ExitStack):
 
     def ordinary(self, model, **options):
         return self.engine(model, load_format="auto", **options)
+
+    def trainer(self, *engines, only="", environment=None, options=None, **config):
+        """It sends the tensors that have `only` in their names, of a model with that `config`."""
+        start = functools.partial(
+            _start_trainer,
+            clients=list(map(Relay, engines)),
+            device="cuda" if self.is_gpu else "cpu",
+            only=only,
+            options=options or {},
+            config=config,
+        )
+        trainer = self.process(Trainer, **environment or {})
+        trainer.run(start)
+        return trainer

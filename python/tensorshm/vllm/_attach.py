@@ -15,7 +15,7 @@ from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from .. import Conflict, Follower
-from ._record import RECORD_KEY, Record, Slot, Tags, kind_of, outline
+from ._record import RECORD_KEY, Record, Slot, Tags, kind_of, outline, path_of
 from ._tensors import Layout, SparingWrites, Storage, attributes, has_storage, rehome, storage_id
 
 _LARGE_BYTES = 1 << 20
@@ -160,7 +160,7 @@ class Attachment:
         ]
 
     def _finish(self, model: torch.nn.Module) -> None:
-        """Makes the model equal to the record, as far as the hooks have not, and checks the rest."""
+        """Gives the model what the record has, and checks what the hooks had to build."""
         record, modules = self.record, dict(model.named_modules())
         needed = {it[0] for it in (*record.slots, *record.objects)} | record.values.keys()
         if missing := needed - modules.keys():
@@ -178,7 +178,7 @@ class Attachment:
             inside = tags.inside(value) if wanted else []
             rehome(inside, self._homes)
             if kind_of(value) != kind or not set(wanted) <= set(map(tags.of, inside)):
-                raise Conflict(f"only loading the checkpoint makes {module}.{name} right")
+                raise Conflict(f"only loading the checkpoint makes {path_of(module, name)} right")
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:

@@ -2,10 +2,10 @@
 
 import dataclasses
 import hashlib
-import inspect
 import json
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import vllm
 from vllm.model_executor.model_loader import get_model_cls
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
+from .. import Unsupported
 from ._entries import PREFIX
 
 _FORMAT = 1
@@ -90,9 +91,12 @@ def _without_paths(fields: Any) -> Any:
 
 def _code_of(model_class: type) -> list[str]:
     """A plugin's or a checkpoint's own code changes without vLLM's version."""
-    foreign = [it for it in model_class.__mro__ if issubclass(it, torch.nn.Module)]
-    foreign = [it for it in foreign if not it.__module__.startswith(("vllm.", "torch."))]
-    return [Path(inspect.getfile(it)).read_bytes().hex() for it in foreign]
+    modules = {it.__module__ for it in model_class.__mro__ if issubclass(it, torch.nn.Module)}
+    foreign = sorted(it for it in modules if not it.startswith(("vllm.", "torch.")))
+    files = [getattr(sys.modules.get(it), "__file__", "") for it in foreign]
+    if not all(files):
+        raise Unsupported(f"{model_class.__name__} has no source file to tell its version by")
+    return [Path(it).read_bytes().hex() for it in files]
 
 
 def _settings(config: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import DefaultModelLoader, bind_model_loader
 
-from .. import Conflict, Error, InvalidArgument, NotFound, Unsupported, connect
+from .. import Error, InvalidArgument, NotFound, Unsupported, connect
 from . import _publish
 from ._attach import Attachment, forgotten_on_failure
 from ._entries import Tenancy, remove_superseded
@@ -132,8 +132,8 @@ class Loader(DefaultModelLoader):
             try:
                 _check_configuration(vllm_config, model_config)
                 found = ranks.together(lambda: found or self._fingerprint(vllm_config))
-                turn.enter_context(ranks.turn(self._connect(), found.name))
-                tenancy = ranks.together(lambda: tenancy or self._open(found.name, device))
+                turn.enter_context(ranks.turn(self._connect(), name := found.name))
+                tenancy = ranks.together(lambda: tenancy or self._open(name, device))
                 if ranks.all(tenancy is not None) and tenancy is not None:
                     turn.close()
                     return self._attach(vllm_config, prefix, found, tenancy)
@@ -191,16 +191,14 @@ class Loader(DefaultModelLoader):
         return recorder.finish(model, _device_of(config))
 
     def _bind(self, config: Any, model: torch.nn.Module, weights: SharedWeights) -> torch.nn.Module:
-        def read_again() -> None:
-            tenancy = weights.tenancy
-            if self._checkpoint(config.model_config).state() != tenancy.follower.metadata["files"]:
-                raise Conflict("the engine's weights are gone, and its checkpoint has changed")
-            tenancy.let_go(discard=True)
-            tenancy.wake()
+        def files_now() -> str:
+            return self._checkpoint(config.model_config).state()
+
+        def reload() -> None:
             with set_current_vllm_config(config):
                 self.reload_model(config, config.model_config, model)
 
-        self._sleeper = Sleeper(weights, config.model_config, read_again)
+        self._sleeper = Sleeper(weights, config.model_config, files_now, reload)
         bind_model_loader(model, self)
         return model
 

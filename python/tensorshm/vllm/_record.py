@@ -61,6 +61,10 @@ class Record:
         return record
 
 
+def path_of(module: str, name: str) -> str:
+    return f"{module}.{name}".lstrip(".")
+
+
 def is_plain(value: Any) -> bool:
     """Whether `ast.literal_eval` gives it back from its text."""
     kind = type(value)

@@ -8,7 +8,7 @@ import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from .. import Unsupported
-from ._record import Record, Slot, Tags, is_plain, kind_of, outline
+from ._record import Record, Slot, Tags, is_plain, kind_of, outline, path_of
 from ._tensors import Layout, Storage, attributes, has_storage, is_loadable, storage_id
 
 #: Layers write to counters, scales and locks, which are small, and of which no list is complete.
@@ -20,10 +20,6 @@ class Recording(NamedTuple):
     storages: dict[str, Storage]
     #: Every tensor of the model.
     tensors: list[torch.Tensor]
-
-
-def _path(module: str, name: str) -> str:
-    return f"{module}.{name}".lstrip(".")
 
 
 def _slot_kind(module: torch.nn.Module, name: str) -> Any:
@@ -112,11 +108,11 @@ class Recorder:
         tensors = {at: it for at, it in members.items() if has_storage(it[1])}
         for at, (module, tensor) in tensors.items():
             if is_loadable(module, at[1]):
-                keys.setdefault(storage_id(tensor), _path(*at))
+                keys.setdefault(storage_id(tensor), path_of(*at))
         tags = Tags(model, keys)
         for at, (_, tensor) in tensors.items():
             if tags.of(tensor) not in self._tags.get(at, ()):
-                keys.setdefault(storage_id(tensor), _path(*at))
+                keys.setdefault(storage_id(tensor), path_of(*at))
         return keys
 
     def _shared_keys(
@@ -124,7 +120,7 @@ class Recorder:
     ) -> set[str]:
         shared = set()
         for slot in record.slots:
-            path, nbytes = _path(slot.module, slot.name), storages[slot.key].nbytes()
+            path, nbytes = path_of(slot.module, slot.name), storages[slot.key].nbytes()
             is_large = nbytes > _SMALL_BYTES
             if slot.is_on_host and device.type != "cpu":
                 if is_large:

@@ -61,6 +61,8 @@ class SharedWeights:
         self._first_floats = self._floats()
         #: The weights that the latest updates replaced, and which tensors each of those had.
         self._base, self._names = tenancy.checkpoint, ""
+        #: The state of the checkpoint that has these weights. None after an update.
+        self.files: str | None = tenancy.follower.metadata["files"]
         self._is_writable = False
         self._guard()
         _all.add(self)
@@ -98,7 +100,7 @@ class SharedWeights:
         base = self._base if names == self._names else self.tenancy.follower.name
         base = "blank" if self.tenancy.is_blank else base
         self._advance(self._name_for("update", [base, identity]), load, decline)
-        self._base, self._names = base, names
+        self._base, self._names, self.files = base, names, None
 
     def reload(self, files: str, load: Callable[[], None]) -> None:
         """`files` is the state of the checkpoint that `load` reads."""
@@ -108,7 +110,7 @@ class SharedWeights:
             self._advance(first, load, None)
         else:
             self._advance(self._name_for("reload", files), load, None)
-        self._names = ""
+        self._names, self.files = "", files
 
     def _name_for(self, kind: str, origin: Any) -> str:
         origin = origin if self._record.is_complete else os.urandom(8).hex()

@@ -24,10 +24,15 @@ def _has_weights(tags: list[str] | None) -> bool:
 
 class Sleeper:
     def __init__(
-        self, weights: SharedWeights, model_config: Any, reload: Callable[[], None]
+        self,
+        weights: SharedWeights,
+        model_config: Any,
+        files_now: Callable[[], str],
+        reload: Callable[[], None],
     ) -> None:
-        """`reload` reads the checkpoint again, or raises if that has changed."""
-        self._weights, self._model_config, self._reload = weights, model_config, reload
+        """`files_now` gives the checkpoint's state, and `reload` reads it again."""
+        self._weights, self._model_config = weights, model_config
+        self._files_now, self._reload = files_now, reload
         self._level = 0
         self._free_before = self._own_bytes = 0
 
@@ -73,16 +78,17 @@ class Sleeper:
             if tenancy.follower.asleep:
                 tenancy.wake()
         if not Ranks.of_engine().all(not tenancy.follower.asleep):
-            self._recover()
+            self._recover(f"{tenancy.follower.name} left the store while the engine slept")
         elif self._level == 2:  # vLLM has dropped the parameters that it holds.
             self._weights.take_private_parts()
 
-    def _recover(self) -> None:
-        tenancy = self._weights.tenancy
-        lost = f"{tenancy.follower.name} left the store while the engine slept"
-        if tenancy.follower.name != tenancy.checkpoint:
-            raise NotFound(f"{lost}, and no file has those weights; restart the engine")
-        logger.warning("%s, so its checkpoint is read again", lost)
+    def _recover(self, loss: str) -> None:
+        weights = self._weights
+        if not Ranks.of_engine().all(weights.files == self._files_now()):
+            raise NotFound(f"{loss}, and its checkpoint has other weights; restart the engine")
+        logger.warning("tensorshm: %s, so its checkpoint is read again", loss)
+        weights.tenancy.let_go(discard=True)
+        weights.tenancy.wake()
         self._reload()
 
 

@@ -99,11 +99,11 @@ class SparingWrites(TorchDispatchMode):
     """
 
     def __init__(self, storages: Iterable[Storage]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._ids = {storage._cdata for storage in storages}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = dict(enumerate(args)) | (kwargs or {})
+        given: dict[Any, Any] = dict(enumerate(args)) | (kwargs or {})
         originals: dict[int, torch.Tensor] = {}
 
         def spared(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 from vllm.distributed.weight_transfer import base
 
-from .. import Closed, InvalidArgument, Sender, connect
+from .. import Closed, InvalidArgument, Sender, Store, connect
 from ..torch import send_weights
 from ._entries import PREFIX
 from ._fingerprint import digest
@@ -22,7 +23,7 @@ from ._transfer import InitInfo, UpdateInfo
 
 @dataclass
 class TensorshmTrainerInitInfo(base.TrainerInitInfo):
-    """For vLLM's `WeightTransferTrainerFactory.trainer_init`, which also takes a list of clients."""
+    """For vLLM's `WeightTransferTrainerFactory.trainer_init`, whose client may be a list."""
 
     backend: ClassVar[str] = NAME
     #: All the memory that the trainer needs for an update, whatever the model's size.
@@ -42,7 +43,6 @@ class Trainer(base.TrainerWeightTransferEngine):
         super().__init__(client=client, source=source, is_sender=info.is_sender, rank=info.rank)
         self._info = info
         self._clients = list(client) if isinstance(client, (list, tuple)) else [client]
-        self._channel = f"{PREFIX}trainer-{os.urandom(6).hex()}"
 
     @classmethod
     def trainer_init(cls, init_info: Any, *, client: Any, source: Any = None) -> "Trainer":
@@ -55,17 +55,23 @@ class Trainer(base.TrainerWeightTransferEngine):
             raise InvalidArgument("the list of clients is empty")
         if trainer.is_sender:
             trainer._greet()
+            trainer._each(_call_off)
         return trainer
 
-    def _greet(self) -> None:
-        self._store = connect(self._info.directory)
-        info = InitInfo(self._channel, f"{self._channel}/greeting", self._info.timeout)
+    @functools.cached_property
+    def _store(self) -> Store:
+        return connect(self._info.directory)
+
+    def _greet(self) -> str:
+        """Gives a new channel's name. An engine may have restarted since the last time."""
+        channel = f"{PREFIX}update-{os.urandom(8).hex()}"
+        info = InitInfo(channel, f"{channel}/greeting", self._info.timeout)
         self._store.put(info.greeting, {}, transient=True)
         try:
             self._each(lambda client: client.init_weight_transfer_engine(asdict(info)))
         finally:
             self._store.remove(info.greeting)
-        self._each(_call_off)
+        return channel
 
     def _each(self, call: Callable[[Any], None]) -> None:
         if len(self._clients) == 1:
@@ -85,12 +91,12 @@ class Trainer(base.TrainerWeightTransferEngine):
 
     def _update(self, tensors: Iterator[tuple[str, torch.Tensor]], version: str | None) -> None:
         metadata = self.source.metadata
-        info = UpdateInfo(os.urandom(8).hex(), digest(sorted(it.name for it in metadata)))
+        info = UpdateInfo(self._greet(), digest(sorted(it.name for it in metadata)))
         nbytes = sum(math.prod(it.shape) * it.dtype.itemsize for it in metadata)
         capacity = min(self._info.buffer_bytes, nbytes + (1 << 20))
         try:
             with self._store.sender(
-                self._channel, device=self._info.device, capacity=capacity, mode="broadcast"
+                info.channel, device=self._info.device, capacity=capacity, mode="broadcast"
             ) as tx:
                 self._each(lambda client: client.start_weight_update())
                 self._stream(tx, tensors, asdict(info))
@@ -100,7 +106,7 @@ class Trainer(base.TrainerWeightTransferEngine):
         self._each(lambda client: client.finish_weight_update(version))
 
     def _stream(self, tx: Sender, tensors: Any, info: dict[str, Any]) -> None:
-        """Each engine's call lasts while the weights flow. Whichever side fails ends the channel."""
+        """Each engine's call lasts while the weights flow. A failure ends the channel."""
 
         def end_on_failure(call: Future[Any]) -> None:
             if call.exception() is not None:
@@ -126,7 +132,7 @@ class Trainer(base.TrainerWeightTransferEngine):
 
 
 def _call_off(client: Any) -> None:
-    """Ends an update that was left open. vLLM then reports as ready an engine that kept its weights.
+    """Ends an update that was left open, so that an engine that kept its weights is ready again.
 
     vLLM has no call to ask with, and refuses to start an update twice.
     """

@@ -26,8 +26,8 @@ class InitInfo(base.WeightTransferInitInfo):
 
 @dataclass
 class UpdateInfo(base.WeightTransferUpdateInfo):
-    #: Random.
-    identity: str
+    #: Each update has one of its own.
+    channel: str
     #: A digest of the tensors' names.
     names: str
 
@@ -76,8 +76,9 @@ class TransferEngine(base.WeightTransferEngine):
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         rx, trainer, weights = self._rx, self._trainer, self._weights()
-        if rx is None or trainer is None:
-            raise InvalidArgument("each start_weight_update takes one update_weights")
+        if rx is None or trainer is None or rx.name != update_info.channel:
+            self._leave()
+            raise InvalidArgument("this update is not the one that was started; use one trainer")
 
         def load() -> None:
             start_reload(self.model)
@@ -86,7 +87,7 @@ class TransferEngine(base.WeightTransferEngine):
 
         try:
             if isinstance(weights, SharedWeights):
-                weights.update(update_info.identity, update_info.names, load, self._leave)
+                weights.update(update_info.channel, update_info.names, load, self._leave)
             else:
                 weights.update(load)
         finally:

@@ -1,0 +1,168 @@
+"""What only vLLM's GPU worker does: graphs, compiling, quantising, sleep and the memory budget."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from support.engines import SMALL, UPDATABLE, RemoteError
+from support.peers import eventually
+
+GIB = 1 << 30
+#: vLLM requires that sleep frees memory, so it must free more than other tests take meanwhile.
+SLEEPY = {"enable_sleep_mode": True, "kv_cache_memory_bytes": 2 * GIB}
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+#: 2 GiB.
+LARGE = {"vocab_size": 1 << 20}
+
+
+@pytest.fixture(autouse=True)
+def real_gpu(rig):
+    if not rig.is_gpu or rig.driver.is_standin:
+        pytest.skip("needs a real GPU, and --backend cuda")
+
+
+def on_gpu(store):
+    return [it.name for it in store.list() if it.nbytes and it.devices != ["cpu"]]
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        pytest.param({}, {"compilation_config": {}}, id="compiled"),
+        pytest.param({}, {}, id="bf16"),
+        pytest.param({}, {"quantization": "fp8"}, id="fp8"),
+        pytest.param({"kind": "Llama", "tie_word_embeddings": True}, {}, id="transformers"),
+        pytest.param({"kind": "Qwen3Moe", **MOE}, {}, id="moe"),
+    ],
+)
+def test_tokens_equal_an_ordinary_loads_after_attach_sleep_and_update(
+    processes, checkpoints, store, model, options
+):
+    ordinary = processes.ordinary(checkpoints(**model), **options)
+    trained = processes.ordinary(checkpoints(seed=1, **model), **options)
+    engines = [
+        processes.engine(checkpoints(**model), **options | SLEEPY | UPDATABLE) for _ in range(2)
+    ]
+    first, second = engines
+    before, after = ordinary.result(), trained.result()
+    assert first.result() == second.result() == before != after
+    assert first.entries() == second.entries() == on_gpu(store)
+
+    first.call("sleep")
+    assert second.result() == before and len(on_gpu(store)) == 1
+    second.call("sleep")
+    assert on_gpu(store) == []
+    for engine in engines:
+        engine.call("wake_up")
+        assert engine.result() == before
+
+    trainer = processes.trainer(*engines, **model)
+    with pytest.raises(RemoteError, match="ZeroDivisionError"):
+        trainer.send(1, lambda: 1 / 0)
+    assert first.result() == second.result() == before
+    trainer.send(1)
+    assert first.result() == second.result() == after
+    assert first.entries() == second.entries() == on_gpu(store)
+
+    for engine in engines:
+        engine.call("sleep", 2)
+    assert on_gpu(store) == []
+    for engine in engines:
+        engine.call("wake_up", ["weights"])
+    trainer.send(0)
+    for engine in engines:
+        engine.call("wake_up", ["kv_cache"])
+        assert engine.result() == before
+
+
+def write_adapter(folder):
+    torch.manual_seed(0)
+    folder.mkdir()
+    config = {"r": 8, "lora_alpha": 16, "target_modules": ["o_proj"], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    layer, width = "base_model.model.model.layers.0.self_attn.o_proj", SMALL["hidden_size"]
+    shapes = {f"{layer}.lora_A.weight": (8, width), f"{layer}.lora_B.weight": (width, 8)}
+    save_file(
+        {key: torch.randn(it) for key, it in shapes.items()}, folder / "adapter_model.safetensors"
+    )
+    return folder
+
+
+def test_a_lora_adapter_is_each_engines_own(processes, checkpoints, tmp_path):
+    from vllm.lora.request import LoRARequest
+
+    adapter = LoRARequest("adapter", 1, str(write_adapter(tmp_path / "adapter")))
+    options = {"enable_lora": True, **UPDATABLE}
+    engines = [processes.engine(checkpoints(), **options) for _ in range(2)]
+    ordinary = processes.ordinary(checkpoints(), **options)
+    for _ in range(2):
+        adapted, plain = ordinary.tokens(lora_request=adapter), ordinary.tokens()
+        for engine in engines:
+            assert engine.tokens(lora_request=adapter) == adapted != plain == engine.tokens()
+        assert engines[0].entries() == engines[1].entries() != [None]
+        processes.trainer(ordinary, *engines).send(1)
+
+
+def test_a_draft_model_loads_as_usual_beside_a_shared_target(processes, checkpoints, store):
+    draft = {
+        "model": str(checkpoints(seed=1)),
+        "method": "draft_model",
+        "num_speculative_tokens": 2,
+    }
+    engines = [processes.engine(checkpoints(), speculative_config=dict(draft)) for _ in range(2)]
+    ordinary = processes.ordinary(checkpoints(), speculative_config=draft)
+    for engine in engines:
+        assert engine.result() == ordinary.result() and engine.entries() == on_gpu(store)
+        assert "are not shared: it is a draft model" in engine.log
+
+
+@pytest.mark.alone
+def test_a_full_gpu_needs_no_room_for_two_copies_and_gives_way_to_a_waking_engine(
+    processes, checkpoints, store
+):
+    model = checkpoints(**LARGE)
+    ballast = processes.process()
+    ballast.run(
+        lambda state: setattr(
+            state,
+            "kept",
+            torch.empty(
+                torch.cuda.mem_get_info()[0] - 9 * GIB // 2, dtype=torch.uint8, device="cuda"
+            ),
+        )
+    )
+    engine = processes.engine(
+        model, **SLEEPY | {"kv_cache_memory_bytes": GIB, "gpu_memory_utilization": 0.02}
+    )
+    expected, (name,) = engine.tokens(), engine.entries()
+    assert store.info(name).spares == ["cpu"]
+    engine.call("sleep")
+    free = ballast.run(lambda _: torch.cuda.mem_get_info()[0])
+    ballast.run(
+        lambda _: store.create(
+            "idle", {"w": (free - GIB // 4, "uint8")}, device="cuda", evictable=True
+        ).commit()
+    )
+    eventually(lambda: not store.info("idle").holders)
+    engine.call("wake_up")
+    assert engine.tokens() == expected and on_gpu(store) == [name]
+
+
+@pytest.mark.alone
+def test_the_kv_cache_is_as_large_as_with_an_ordinary_load(processes, checkpoints):
+    sizes = []
+    for load_format in "auto", "tensorshm", "tensorshm":
+        engine = processes.engine(
+            checkpoints(**LARGE),
+            load_format=load_format,
+            kv_cache_memory_bytes=None,
+            gpu_memory_utilization=0.1,
+        )
+        sizes.append(
+            engine.run(lambda it: it.llm.llm_engine.vllm_config.cache_config.num_gpu_blocks)
+        )
+        engine.kill()
+    assert sizes[1:] == pytest.approx([sizes[0]] * 2, rel=0.02)
