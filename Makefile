@@ -58,7 +58,7 @@ CXX_FILES = $(shell find include src python integrations tests examples benchmar
 .PHONY: build test-tools dev-tools build-tests build-released build-address build-thread demo test \
 	test-all test-cpp test-python test-integrations test-versions test-vllm test-compat \
 	test-hip test-sanitizers test-address test-thread test-install gpu-check warm-frameworks test-gpu-models \
-	test-gpu-hip test-amd bench soak gpu fuzz lint lint-quick lint-tidy format clean
+	test-gpu-vllm test-gpu-hip test-amd bench soak gpu fuzz lint lint-quick lint-tidy format clean
 .NOTPARALLEL:
 
 build: $(BUILD_TOOLS)
@@ -156,6 +156,11 @@ test-gpu-models: build-tests $(DEV_TOOLS)
 	timeout 240 $(PYTEST) -n 6 tests/integrations/test_libraries.py --backend cuda || status=1; \
 	timeout 300 $(PYTEST) tests/gpu/test_large_model.py --backend cuda || status=1; exit $$status
 
+test-gpu-vllm: build-tests $(TEST_TOOLS)
+	status=0; \
+	timeout 400 $(PYTEST) -m 'not alone' -n 6 tests/engines --backend cuda || status=1; \
+	timeout 300 $(PYTEST) -m alone tests/engines --backend cuda || status=1; exit $$status
+
 test-gpu-hip: build-tests $(TEST_TOOLS)
 	status=0; runs=; $(foreach shim,$(SHIMS),\
 		$(call on_shim,$(shim),$$LD_LIBRARY_PATH,-m 'not alone' -n 4) >build/shim-$(shim).log 2>&1 & \
@@ -184,7 +189,7 @@ endif
 		--seconds $(SOAK_SECONDS) --backend $(subst standin,cuda,$(BACKEND)) --seed $(or $(SEED),1)
 
 gpu:
-	$(MAKE) -k gpu-check test-gpu-models test-gpu-hip bench soak BACKEND=cuda
+	$(MAKE) -k gpu-check test-gpu-models test-gpu-vllm test-gpu-hip bench soak BACKEND=cuda
 
 FUZZ_SECONDS ?= 60
 FUZZ_CXX ?= clang++

@@ -53,31 +53,26 @@ def write_checkpoint(store: tensorshm.Store, folder: Path) -> torch.nn.Module:
 
 
 def stop_after_loading() -> None:
-    """In an engine's process: all that the loader does is timed, and ends the start."""
-    from vllm.model_executor import model_loader
-    from vllm.plugins import load_general_plugins
-    from vllm.v1.worker.gpu_worker import Worker
+    """In an engine's process. The time is from vLLM's first call to the loader until it has loaded.
 
-    spent = []
+    In between, vLLM measures the free memory and sets up its runner.
+    """
+    from vllm.v1.worker import gpu_worker
 
-    def time_calls(owner: Any, name: str) -> None:
-        original = getattr(owner, name)
+    get_loader, load_model, times = gpu_worker.get_model_loader, gpu_worker.Worker.load_model, []
 
-        def call(*arguments: Any, **options: Any) -> Any:
-            start = time.perf_counter()
-            result = original(*arguments, **options)
-            torch.cuda.synchronize()
-            spent.append(time.perf_counter() - start)
-            if owner is Worker:
-                raise TimeoutError(sum(spent))
-            return result
+    def begin(config: Any) -> Any:
+        times.append(time.perf_counter())
+        return get_loader(config)
 
-        setattr(owner, name, call)
+    def end(worker: Any) -> None:
+        times.append(time.perf_counter())
+        load_model(worker)
+        torch.cuda.synchronize()
+        print("PART", time.perf_counter() - times[1], flush=True)
+        raise TimeoutError(time.perf_counter() - times[0])
 
-    load_general_plugins()
-    for name in "tensorshm", "ipc_cache":
-        time_calls(model_loader._LOAD_FORMAT_TO_MODEL_LOADER[name], "get_external_weight_memory")
-    time_calls(Worker, "load_model")
+    gpu_worker.get_model_loader, gpu_worker.Worker.load_model = begin, end
 
 
 def load_seconds(processes: Any, folder: Path, load_format: str, **options: Any) -> float:
@@ -90,6 +85,7 @@ def load_seconds(processes: Any, folder: Path, load_format: str, **options: Any)
         engine.wait()
     except RemoteError as error:
         assert "not shared" not in engine.log and "TimeoutError" in str(error), error
+        print(load_format, engine.log.split("PART")[1].split()[0])
         return float(str(error).split()[-1])
     finally:
         engine.kill()
@@ -113,7 +109,7 @@ def loading(processes: Any, store: tensorshm.Store, folder: Path) -> Iterator[Ro
     plain, first = load("auto"), load("tensorshm")
     cache = {"model_loader_extra_config": {"socket_dir": str(folder.parent), "fallback": False}}
     ours, theirs = zip(
-        *[(load("tensorshm"), load("ipc_cache", **cache)) for _ in range(3)], strict=True
+        *[(load("tensorshm"), load("ipc_cache", **cache)) for _ in range(ROUNDS)], strict=True
     )
     daemon.kill()
     assert [it.version for it in store.list("vllm/")] == [1]
@@ -136,11 +132,7 @@ def tokens_a_second(state: Any) -> float:
 
 
 def serving(ours: Any, theirs: Any) -> Iterator[Row]:
-    blocks = [
-        it.run(lambda state: state.llm.llm_engine.vllm_config.cache_config.num_gpu_blocks)
-        for it in (ours, theirs)
-    ]
-    yield Row("KV cache", f"{blocks[0]} blocks", f"an ordinary load, {blocks[1]}")
+    yield Row("KV cache", f"{ours.kv_blocks()} blocks", f"an ordinary load, {theirs.kv_blocks()}")
     rounds = [[it.run(tokens_a_second) for it in (ours, theirs)] for _ in range(ROUNDS + 1)]
     mine, plain = map(median, zip(*rounds[1:], strict=True))
     yield Row(

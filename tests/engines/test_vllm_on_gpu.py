@@ -12,9 +12,8 @@ from support.peers import eventually
 GIB = 1 << 30
 #: vLLM requires that sleep frees memory, so it must free more than other tests take meanwhile.
 SLEEPY = {"enable_sleep_mode": True, "kv_cache_memory_bytes": 2 * GIB}
+SHORT_BATCHES = {"max_num_batched_tokens": 256}
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
-#: 2 GiB.
-LARGE = {"vocab_size": 1 << 20}
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +77,15 @@ def test_tokens_equal_an_ordinary_loads_after_attach_sleep_and_update(
         assert engine.result() == before
 
 
+@pytest.fixture(scope="module")
+def large_model(checkpoints):
+    """1.5 GiB."""
+    with torch.device("cuda"):
+        folder = checkpoints(intermediate_size=1 << 18)
+    torch.cuda.empty_cache()
+    return folder
+
+
 def write_adapter(folder):
     torch.manual_seed(0)
     folder.mkdir()
@@ -121,48 +129,37 @@ def test_a_draft_model_loads_as_usual_beside_a_shared_target(processes, checkpoi
 
 @pytest.mark.alone
 def test_a_full_gpu_needs_no_room_for_two_copies_and_gives_way_to_a_waking_engine(
-    processes, checkpoints, store
+    processes, large_model, store
 ):
-    model = checkpoints(**LARGE)
-    ballast = processes.process()
-    ballast.run(
-        lambda state: setattr(
-            state,
-            "kept",
-            torch.empty(
-                torch.cuda.mem_get_info()[0] - 9 * GIB // 2, dtype=torch.uint8, device="cuda"
-            ),
-        )
-    )
-    engine = processes.engine(
-        model, **SLEEPY | {"kv_cache_memory_bytes": GIB, "gpu_memory_utilization": 0.02}
-    )
+    def fill_gpu(state):
+        nbytes = torch.cuda.mem_get_info()[0] - 7 * GIB // 2
+        state.ballast = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+
+    def fill_the_rest(state):
+        specs = {"w": (torch.cuda.mem_get_info()[0] - GIB // 4, "uint8")}
+        store.create("idle", specs, device="cuda", evictable=True).commit()
+
+    other = processes.process()
+    other.run(fill_gpu)
+    small = {"kv_cache_memory_bytes": GIB // 2, "gpu_memory_utilization": 0.01}
+    engine = processes.engine(large_model, enable_sleep_mode=True, **small | SHORT_BATCHES)
     expected, (name,) = engine.tokens(), engine.entries()
     assert store.info(name).spares == ["cpu"]
     engine.call("sleep")
-    free = ballast.run(lambda _: torch.cuda.mem_get_info()[0])
-    ballast.run(
-        lambda _: store.create(
-            "idle", {"w": (free - GIB // 4, "uint8")}, device="cuda", evictable=True
-        ).commit()
-    )
+    other.run(fill_the_rest)
     eventually(lambda: not store.info("idle").holders)
     engine.call("wake_up")
     assert engine.tokens() == expected and on_gpu(store) == [name]
 
 
 @pytest.mark.alone
-def test_the_kv_cache_is_as_large_as_with_an_ordinary_load(processes, checkpoints):
+@pytest.mark.parametrize("is_extensible", [True, False])
+def test_the_kv_cache_is_as_large_as_with_an_ordinary_load(processes, large_model, is_extensible):
+    options = {"kv_cache_memory_bytes": None, "enable_extensible_kv_cache": is_extensible}
+    options |= {"gpu_memory_utilization": 0.1, **SHORT_BATCHES}
     sizes = []
     for load_format in "auto", "tensorshm", "tensorshm":
-        engine = processes.engine(
-            checkpoints(**LARGE),
-            load_format=load_format,
-            kv_cache_memory_bytes=None,
-            gpu_memory_utilization=0.1,
-        )
-        sizes.append(
-            engine.run(lambda it: it.llm.llm_engine.vllm_config.cache_config.num_gpu_blocks)
-        )
+        engine = processes.engine(large_model, load_format=load_format, **options)
+        sizes.append(engine.kv_blocks())
         engine.kill()
-    assert sizes[1:] == pytest.approx([sizes[0]] * 2, rel=0.02)
+    assert sizes[1:] == pytest.approx([sizes[0]] * 2, rel=0.01)

@@ -195,6 +195,9 @@ class Engine(Process):
         """For each rank, the name of the entry that has its weights, or None."""
         return [name for (name,) in self.call("apply_model", _entries_of)]
 
+    def kv_blocks(self):
+        return self.run(lambda state: state.llm.llm_engine.vllm_config.cache_config.num_gpu_blocks)
+
     def is_ready(self):
         return not any(self.call("collective_rpc", "has_incomplete_weight_update"))
 

@@ -96,6 +96,9 @@ class _Update:
 def _whole_tensors(runs: _Runs) -> Iterator[tuple[str, torch.Tensor]]:
     """Copies, since a loader that kept views of messages would leave the sender no space."""
     for piece, run in runs:
+        if piece.start == 0 and piece.stop == math.prod(piece.shape):
+            yield piece.name, run.view(piece.shape).clone()
+            continue
         if piece.start == 0:
             whole = torch.empty(piece.shape, dtype=run.dtype, device=run.device)
         whole.view(-1)[piece.start : piece.stop].copy_(run)

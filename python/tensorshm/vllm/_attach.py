@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from .. import Conflict, Follower
 from ._record import RECORD_KEY, Record, Slot, Tags, kind_of, outline, path_of
-from ._tensors import Layout, SparingWrites, Storage, attributes, has_storage, rehome, storage_id
+from ._tensors import Layout, SparingWrites, Storage, attributes, has_storage, rehome
 
 _LARGE_BYTES = 1 << 20
 
@@ -58,13 +59,21 @@ def forgotten_on_failure(config: Any) -> Iterator[None]:
         raise
 
 
-def read_record(follower: Follower) -> Record:
-    return Record.decode(follower[RECORD_KEY].cpu().numpy().tobytes())
+def load_rotary_kernels(device: torch.device) -> None:
+    """A model computes its rotary table when it is built, with kernels that the driver loads on
+    first use. That is a quarter of an attach, so a thread has it done while vLLM is importing."""
+
+    def compute() -> None:
+        steps = torch.arange(0, 8, 2, dtype=torch.float, device=device)
+        angles = torch.outer(steps, 1.0 / 10.0 ** (steps / 8))
+        torch.cat((angles.cos(), angles.sin()), dim=-1).bfloat16()
+
+    threading.Thread(target=compute).start()
 
 
 class Attachment:
     def __init__(self, follower: Follower) -> None:
-        self.record = read_record(follower)
+        self.record = Record.decode(follower[RECORD_KEY].cpu().numpy().tobytes())
         #: What the model's tensors get: the entry's own storage, or a copy of a private one.
         self.storages = {key: it.untyped_storage() for key, it in follower.items()}
         on_host = {slot.key for slot in self.record.slots if slot.is_on_host}
@@ -99,7 +108,8 @@ class Attachment:
             direct.track_loaded_params(model)
             direct.record_checkpoint_layout(model)
         for module in modules.values():
-            layerwise.get_layerwise_info(module).reset()  # Online quantisation awaits weights.
+            if (info := layerwise.get_layerwise_info(module)).can_load():
+                info.reset()  # Online quantisation is waiting for weights.
         self._install(modules, is_final=False)
         rehome(Tags(model, {}).inside(self._objects(modules)), self._homes)
         self._homes, self._replaced = {}, []
@@ -135,14 +145,14 @@ class Attachment:
         """The model's own object where it has one, since that has the weight's loader."""
         storage = self.storages[slot.key]
         if own is not None:
-            is_alike = Layout.of(own) == slot.layout
-            if is_alike and storage_id(own) == storage._cdata:
+            if is_final and slot.layout.describes(own, storage):
                 return own  # type: ignore[no-any-return]
-            if is_final and Layout.of(own)[:2] != slot.layout[:2]:
+            layout, built = Layout.of(own), own.untyped_storage()
+            if is_final and layout[:2] != slot.layout[:2]:
                 raise Conflict(f"vLLM processes {slot.key} again, into another shape or dtype")
-            if is_alike and own.untyped_storage().nbytes() == storage.nbytes():
-                self._homes[storage_id(own)] = storage
-                self._replaced.append(own.untyped_storage())
+            if layout == slot.layout and built.nbytes() == storage.nbytes():
+                self._homes[built._cdata] = storage
+                self._replaced.append(built)
         view = slot.layout.view(storage)
         is_parameter = slot.kind == "parameter"
         if own is None or own.device != view.device or (is_parameter and not _is_parameter(own)):

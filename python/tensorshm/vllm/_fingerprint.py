@@ -22,10 +22,11 @@ _FORMAT = 1
 _WEIGHT_FILES = ".safetensors", ".bin", ".pt", ".pth", ".index.json"
 #: Settings that leave the weights alone. Any other counts, also one that a later vLLM adds.
 _IRRELEVANT = re.compile(
-    r"model|_name_or_path|name_or_path|served_model_name|hf_(token|overrides|config_path)|seed"
+    r"model|served_model_name|hf_(token|overrides|config_path)|seed"
     r"|(spec_target_)?max_model_len|enforce_eager|.*(tokenizer|logprobs|generation_config).*"
     r"|.*(sleep|cumem|warmup|autotune).*|enable_nccl_comm_suspend|allowed_.*|logits_processors"
     r"|renderer_.*|mm_(processor|shm)_.*|media_io_kwargs|ir_op_priority"
+    r"|.*_(PORT|HOST|HOSTNAME|DIR|TIMEOUT|LOG|LOGGING|DP_RANK|SERIALIZATION|NOSET|NCCL)(_.*)?"
 )
 _CACHE_SETTINGS = "cache_dtype", "kv_cache_dtype_skip_layers", "sliding_window_cache_dtype"
 
@@ -113,7 +114,7 @@ def _settings(config: Any) -> dict[str, Any]:
         "cache": [_as_json(getattr(config.cache_config, it)) for it in _CACHE_SETTINGS],
         "lora": config.lora_config is not None,
         "additional": _as_json(config.additional_config),
-        "environment": _as_json(vllm.envs.compile_factors()),
+        "environment": _relevant(vllm.envs.compile_factors()),
         "direct reload": direct_reload_enabled(),
     }
 

@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader, bind_model_load
 
 from .. import Error, InvalidArgument, NotFound, Unsupported, connect
 from . import _publish
-from ._attach import Attachment, forgotten_on_failure
+from ._attach import Attachment, forgotten_on_failure, load_rotary_kernels
 from ._entries import Tenancy, remove_superseded
 from ._fingerprint import Checkpoint, Fingerprint, fingerprint
 from ._log import logger
@@ -108,6 +108,7 @@ class Loader(DefaultModelLoader):
         device, nbytes = _device_of(vllm_config), 0
         with contextlib.suppress(Exception):  # Loading meets it again, and says so.
             _check_configuration(vllm_config, vllm_config.model_config)
+            load_rotary_kernels(device)
             found = self._fingerprint(vllm_config)
             tenancy = self._open(found.name, device)
             _found[id(vllm_config)] = found, tenancy

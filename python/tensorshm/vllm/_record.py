@@ -41,7 +41,7 @@ class Record:
     outline: str
     slots: list[Slot] = field(default_factory=list)
     #: The storages of which each engine has a copy, since it may write to them.
-    private: list[str] = field(default_factory=list)
+    private: set[str] = field(default_factory=set)
     #: For each module's name, the text of the plain attributes that loading has set.
     values: dict[str, dict[str, str]] = field(default_factory=dict)
     #: A module, an attribute, what kind of object it is, and the tags of some tensors in it.
@@ -52,12 +52,13 @@ class Record:
     is_complete: bool = True
 
     def encode(self) -> bytes:
-        return json.dumps(vars(self), separators=(",", ":")).encode()
+        return json.dumps(vars(self), separators=(",", ":"), default=sorted).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Record":
         record = cls(**json.loads(data))
         record.slots = [Slot._make([*it[:4], Layout(*it[4]), *it[5:]]) for it in record.slots]
+        record.private = set(record.private)
         return record
 
 
@@ -86,7 +87,7 @@ def outline(model: torch.nn.Module) -> str:
     rows: list[Any] = []
     for name, module in model.named_modules():
         rows += name, kind_of(module)
-        rows += [(key, Layout.of(it)) for key, it in module._parameters.items() if has_storage(it)]
+        rows += [(key, it.data.shape) for key, it in module._parameters.items() if has_storage(it)]
         if (method := getattr(module, "quant_method", None)) is not None:
             rows += kind_of(method), *map(kind_of, vars(method).values())
     return digest(rows)

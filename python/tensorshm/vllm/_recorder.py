@@ -84,7 +84,7 @@ class Recorder:
         record.removed = [at for at in self._texts if at not in members]
         record.is_complete = not any(it.is_floating_point() for it in changed)
         shared = self._shared_keys(record, storages, device)
-        record.private = [key for key in storages if key not in shared]
+        record.private = storages.keys() - shared
         tensors = list(found.values())
         _check_references({key: storages[key] for key in shared}, tensors)
         changed += [it for it in tensors if keys.get(storage_id(it)) in record.private]

@@ -7,6 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -56,8 +57,7 @@ class SharedWeights:
         self.tenancy, self.device = tenancy, device
         self._model, self._record, self._storages = model, record, storages
         self._modules = dict(model.named_modules())  # By their names before LoRA wraps them.
-        self._own = {key: bytes_of(storages[key]) for key in record.private}
-        self._shared = {it._cdata: it for key, it in storages.items() if key not in self._own}
+        self._shared = {it._cdata: it for key, it in storages.items() if key not in record.private}
         self._first_floats = self._floats()
         #: The weights that the latest updates replaced, and which tensors each of those had.
         self._base, self._names = tenancy.checkpoint, ""
@@ -72,6 +72,16 @@ class SharedWeights:
     def of(model: torch.nn.Module) -> "SharedWeights | None":
         guard = model._modules.get("tensorshm")
         return guard.weights if isinstance(guard, _Guard) else None
+
+    @functools.cached_property
+    def _working_bytes(self) -> int:
+        return working_bytes(self._model)
+
+    @functools.cached_property
+    def _private_pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """This engine's copy of each private storage, and the entry's."""
+        follower = self.tenancy.follower
+        return [(bytes_of(self._storages[key]), follower[key]) for key in self._record.private]
 
     def _guard(self) -> None:
         load_weights: Any = self._model.load_weights
@@ -148,11 +158,13 @@ class SharedWeights:
 
     def _rewrite(self, name: str, load: Callable[[], None], ranks: Ranks) -> None:
         tenancy, follower = self.tenancy, self.tenancy.follower
-        structure = Structure(self._model)
-        fits = has_room(tenancy.store, self.device, follower.nbytes + working_bytes(self._model))
+        fits = has_room(tenancy.store, self.device, follower.nbytes + self._working_bytes)
         edit = tenancy.edit(name, has_room=fits)
         with contextlib.ExitStack() as stack:
-            metadata = ranks.together(lambda: stack.enter_context(edit))
+            with ThreadPoolExecutor(1) as thread:  # While the device copies.
+                noted = thread.submit(Structure, self._model)
+                metadata = ranks.together(lambda: stack.enter_context(edit))
+            structure = noted.result()
             self._is_writable = True
             try:
                 ranks.together(lambda: self._load_in_place(load))
@@ -161,8 +173,8 @@ class SharedWeights:
                 raise
             finally:
                 self._is_writable = False
-            for key, own in self._own.items():
-                follower[key].copy_(own)
+            for own, shared in self._private_pairs:
+                shared.copy_(own)
             floats = self._floats().items()
             changed = {key: it for key, it in floats if it != self._first_floats.get(key)}
             metadata[_FLOATS_KEY] = json.dumps(changed)
@@ -172,10 +184,7 @@ class SharedWeights:
         for slot in self._record.slots:
             tensor = getattr(self._modules[slot.module], slot.name, None)
             storage = self._storages[slot.key]
-            if tensor is None or (storage_id(tensor), Layout.of(tensor)) == (
-                storage._cdata,
-                slot.layout,
-            ):
+            if tensor is None or slot.layout.describes(tensor, storage):
                 continue
             if Layout.of(tensor)[:2] != slot.layout[:2]:
                 raise Unsupported(f"reloading gives {slot.key} another shape or dtype")
@@ -195,8 +204,8 @@ class SharedWeights:
         if self.is_incomplete:
             return
         follower = self.tenancy.follower
-        for key, own in self._own.items():
-            own.copy_(follower[key])
+        for own, shared in self._private_pairs:
+            own.copy_(shared)
         changed = json.loads(follower.metadata.get(_FLOATS_KEY, "{}"))
         for key, value in (self._first_floats | changed).items():
             prefix, _, name = key.rpartition(".")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Storage = torch.UntypedStorage
 
@@ -31,6 +31,15 @@ class Layout(NamedTuple):
         dtype = str(data.dtype).removeprefix("torch.")
         return cls(dtype, list(data.shape), list(data.stride()), int(data.storage_offset()))
 
+    def describes(self, tensor: torch.Tensor, storage: Storage) -> bool:
+        """Whether the tensor is this view of that storage."""
+        data = tensor.data
+        return (
+            data.untyped_storage()._cdata == storage._cdata
+            and (data.storage_offset(), list(data.stride())) == (self.offset, self.strides)
+            and (list(data.shape), data.dtype) == (self.shape, getattr(torch, self.dtype))
+        )
+
     def view(self, storage: Storage) -> torch.Tensor:
         view = torch.empty(0, dtype=getattr(torch, self.dtype), device=storage.device)
         return view.set_(storage, self.offset, self.shape, self.strides)
@@ -39,8 +48,8 @@ class Layout(NamedTuple):
 def has_storage(value: Any) -> bool:
     return (
         isinstance(value, torch.Tensor)
+        and not hasattr(type(value), "__tensor_flatten__")  # Such a one wraps others.
         and not torch.nn.parameter.is_lazy(value)
-        and not is_traceable_wrapper_subclass(value)
         and value.layout is torch.strided
         and not value.is_meta
     )
@@ -103,6 +112,8 @@ class SparingWrites(TorchDispatchMode):
         self._ids = {storage._cdata for storage in storages}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func._schema.is_mutable or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs or {})
         given: dict[Any, Any] = dict(enumerate(args)) | (kwargs or {})
         originals: dict[int, torch.Tensor] = {}
 
@@ -114,10 +125,9 @@ class SparingWrites(TorchDispatchMode):
             originals[id(copy := value.clone())] = value
             return copy
 
-        if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
-            for position, argument in enumerate(func._schema.arguments):
-                key = position if position in given else argument.name
-                if key in given and argument.alias_info and argument.alias_info.is_write:
-                    given[key] = spared(given[key])
+        for position, argument in enumerate(func._schema.arguments):
+            key = position if position in given else argument.name
+            if key in given and argument.alias_info and argument.alias_info.is_write:
+                given[key] = spared(given[key])
         result = func(*[given.pop(position) for position in range(len(args))], **given)
         return originals.get(id(result), result)
