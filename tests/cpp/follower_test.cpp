@@ -50,6 +50,28 @@ TEST_P(StandinTest, ARefreshThatFailsAtAnyDriverCallKeepsTheOldVersion) {
   EXPECT_GT(nth, 3);
 }
 
+TEST_P(StandinTest, AnEditThatFailsAtAnyDriverCallLeavesTheFollowerOnAWholeVersion) {
+  store.put({}, "a", {{"x", view_of(pattern(100))}}, {.device = device()});
+  const Follower live(store, "a");
+  long nth = 0;
+  for (long left = 0; left == 0;) {
+    live.switch_to("a");
+    count("maps");  // So that no release is under way.
+    fail_call(++nth);
+    try {
+      live.edit("b", {.copy = false});
+      live.commit({});
+    } catch (const DeviceError&) {
+    }
+    left = fail_call(0);
+    ASSERT_FALSE(live.asleep());
+    ASSERT_EQ(read(live["x"]), live.name() == "a" ? pattern(100) : Bytes(100)) << nth;
+  }
+  EXPECT_GT(nth, 6);
+  EXPECT_EQ(live.name(), "b");
+  EXPECT_THROW(live.commit({}), Closed);
+}
+
 TEST_P(StandinTest, AMoveThatFailsAtAnyDriverCallLeavesTheEntryWhole) {
   const Bytes bytes = pattern(1000);
   store.put({}, "a", {{"x", view_of(bytes)}}, {.device = device()});

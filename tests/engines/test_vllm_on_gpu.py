@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from support.engines import SMALL, UPDATABLE, RemoteError
 from support.peers import eventually
+from support.quantised import quantised
 
 GIB = 1 << 30
 #: vLLM requires that sleep frees memory, so it must free more than other tests take meanwhile.
@@ -75,6 +76,37 @@ def test_tokens_equal_an_ordinary_loads_after_attach_sleep_and_update(
     for engine in engines:
         engine.call("wake_up", ["kv_cache"])
         assert engine.result() == before
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("fp8", {"kv_cache_dtype": "fp8", "attention_backend": "TRITON_ATTN"}),
+        ("gptq", {"linear_backend": "marlin"}),
+    ],
+)
+def test_a_quantised_checkpoint_is_shared_and_reloaded(processes, checkpoints, method, options):
+    model, other = (quantised(checkpoints(seed=it), method) for it in (0, 1))
+    engines = [processes.engine(model, **options) for _ in range(2)]
+    ordinary = processes.ordinary(model, **options)
+    before = ordinary.result()
+    assert [it.result() for it in engines] == [before] * 2
+    for engine in ordinary, *engines:
+        engine.call("collective_rpc", "reload_weights", kwargs={"weights_path": str(other)})
+    assert [it.result() for it in engines] == [ordinary.result()] * 2 != [before] * 2
+    assert engines[0].entries() == engines[1].entries() != [None]
+
+
+def test_a_method_that_vllm_cannot_attach_loads_as_usual(processes, checkpoints, store):
+    model, options = checkpoints("Qwen3Moe", **MOE), {"quantization": "fp8"}
+    engine, ordinary = processes.engine(model, **options), processes.ordinary(model, **options)
+    assert engine.result() == ordinary.result() and store.list() == []
+    assert "are not shared: vLLM cannot give Fp8" in engine.log
+
+
+def test_an_eager_engine_shares_with_one_that_captures_graphs(processes, checkpoints):
+    eager = processes.engine(checkpoints(), enforce_eager=True, compilation_config={})
+    assert processes.engine(checkpoints(), **SLEEPY).entries() == eager.entries() != [None]
 
 
 @pytest.fixture(scope="module")

@@ -64,6 +64,14 @@ def test_the_wheel_has_types_and_a_cuda_back_end_for_the_oldest_driver(venv, dir
     assert "cuda:0" in run(venv / "bin/python", "-c", code, cwd=tmp_path, **env)
 
 
+def test_the_wheel_has_vllms_entry_point_which_imports_no_framework(venv, tmp_path):
+    code = (
+        "import importlib.metadata as m, sys; (it,) = m.entry_points(group='vllm.general_plugins')"
+        "; print(it.name, it.load().__name__, 'torch' in sys.modules)"
+    )
+    assert run(venv / "bin/python", "-c", code, cwd=tmp_path) == "tensorshm register False\n"
+
+
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
 def test_the_sdist_has_every_file_as_it_is_in_the_working_tree(sdist):
     with tarfile.open(sdist) as archive:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .. import Conflict, EntryInfo, Error, Follower, NotFound, OutOfMemory, Store
+from .. import Conflict, EntryInfo, Error, Follower, NotFound, Store
 
 PREFIX = "vllm/"
 _MARKER = "/asleep-"
@@ -134,12 +134,11 @@ class Tenancy:
 
     def _settle(self, left: str) -> None:
         self._is_discarded = False
-        if (marker := self._marker) is not None:
-            self._marker = None
-            with contextlib.suppress(NotFound):
+        marker, self._marker = self._marker, None
+        with contextlib.suppress(Error):  # What stays can be evicted, and must not fail the engine.
+            if marker is not None and marker in self.store:
                 self.store.remove(marker)
-        if left != self.follower.name:
-            with contextlib.suppress(OutOfMemory):  # Then it stays, and can be evicted.
+            if left != self.follower.name:
                 self._tidy(left)
 
     def _tidy(self, left: str) -> bool:

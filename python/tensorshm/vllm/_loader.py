@@ -20,7 +20,7 @@ from ._fingerprint import Checkpoint, Fingerprint, fingerprint
 from ._log import logger
 from ._plugin import NAME
 from ._ranks import Ranks
-from ._recorder import Recorder, Recording
+from ._recorder import Recorder
 from ._room import evict_for
 from ._shared_weights import SharedWeights, borrowed_by
 from ._sleep import Sleeper
@@ -38,11 +38,8 @@ def _device_of(config: Any) -> torch.device:
 
 
 def _check_configuration(config: Any, model_config: Any) -> None:
-    parallel, offload, transfer = (
-        config.parallel_config,
-        config.offload_config,
-        config.weight_transfer_config,
-    )
+    parallel, offload = config.parallel_config, config.offload_config
+    transfer = config.weight_transfer_config
     # A draft model comes after its target, and some come with a configuration of their own.
     is_second = (
         config.compilation_config.static_forward_context or model_config is not config.model_config
@@ -80,7 +77,6 @@ class Loader(DefaultModelLoader):
         super().__init__(ordinary)
         self._connect = functools.cache(functools.partial(connect, options.get("directory")))
         self._recorder: Recorder | None = None
-        self._is_recording = False
         self._sleeper: Sleeper | None = None
 
     def _checkpoint(self, model_config: Any) -> Checkpoint:
@@ -121,8 +117,8 @@ class Loader(DefaultModelLoader):
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         model = super().create_model(vllm_config, model_config, prefix)
-        if self._is_recording:
-            self._recorder = Recorder(model)
+        if self._recorder is not None:
+            self._recorder.start(model)
         return model
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
@@ -163,13 +159,14 @@ class Loader(DefaultModelLoader):
 
     def _load_first(self, config: Any, ordinary: Any, found: Fingerprint) -> Any:
         device, ranks, store = _device_of(config), Ranks.at_start(), self._connect()
+        path = config.model_config.model
         with contextlib.ExitStack() as held:
             with _publish.returning_memory(config, device):
-                self._is_recording = True
+                self._recorder = recorder = Recorder()
                 model = ordinary()
-                self._is_recording = False
+                self._recorder = None
                 try:
-                    recording = ranks.together(lambda: self._record(model, config))
+                    recording = ranks.together(lambda: recorder.finish(model, path, device))
                     ranks.together(lambda: _publish.put(store, found, recording, device))
                     ranks.together(lambda: held.enter_context(store.get(found.name)))
                 except Exception as error:
@@ -182,14 +179,6 @@ class Loader(DefaultModelLoader):
         return self._bind(
             config, model, SharedWeights(model, tenancy, recording.record, storages, device)
         )
-
-    def _record(self, model: torch.nn.Module, config: Any) -> Recording:
-        recorder, self._recorder = self._recorder, None
-        assert recorder is not None
-        for source in getattr(model, "secondary_weights", ()):
-            if source.model_or_path != config.model_config.model:
-                raise Unsupported(f"some come from a second checkpoint, {source.model_or_path!r}")
-        return recorder.finish(model, _device_of(config))
 
     def _bind(self, config: Any, model: torch.nn.Module, weights: SharedWeights) -> torch.nn.Module:
         def files_now() -> str:

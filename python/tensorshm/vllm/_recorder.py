@@ -41,7 +41,17 @@ def _text(value: Any) -> str:
 
 
 class Recorder:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self) -> None:
+        self._failure: Exception | None = None
+
+    def start(self, model: torch.nn.Module) -> None:
+        """It is called in the middle of a load, so it leaves raising to `finish`."""
+        try:
+            self._note(model)
+        except Exception as error:
+            self._failure = error
+
+    def _note(self, model: torch.nn.Module) -> None:
         """It keeps no tensor, since loading may free them."""
         members = _members(model)
         loadable = {
@@ -55,8 +65,13 @@ class Recorder:
         self._tags = {at: set(map(tags.of, tags.inside(it))) for at, (_, it) in members.items()}
         self._weights = {name for name, it in model.named_parameters() if it.dim() and it.numel()}
 
-    def finish(self, model: torch.nn.Module, device: torch.device) -> Recording:
+    def finish(self, model: torch.nn.Module, checkpoint: str, device: torch.device) -> Recording:
         """Raises Unsupported if another engine could not make the same model."""
+        if self._failure is not None:
+            raise self._failure
+        for source in getattr(model, "secondary_weights", ()):
+            if source.model_or_path != checkpoint:
+                raise Unsupported(f"some come from a second checkpoint, {source.model_or_path!r}")
         self._check_layers(model, device)
         members = _members(model)
         keys = self._storage_keys(model, members)

@@ -160,24 +160,20 @@ class SharedWeights:
         tenancy, follower = self.tenancy, self.tenancy.follower
         fits = has_room(tenancy.store, self.device, follower.nbytes + self._working_bytes)
         edit = tenancy.edit(name, has_room=fits)
-        with contextlib.ExitStack() as stack:
-            with ThreadPoolExecutor(1) as thread:  # While the device copies.
-                noted = thread.submit(Structure, self._model)
-                metadata = ranks.together(lambda: stack.enter_context(edit))
-            structure = noted.result()
-            self._is_writable = True
-            try:
+        thread = ThreadPoolExecutor(1)
+        structure = thread.submit(Structure, self._model)  # While the device copies.
+        try:
+            with contextlib.ExitStack() as stack:
+                with thread:
+                    metadata = ranks.together(lambda: stack.enter_context(edit))
+                self._is_writable = True
                 ranks.together(lambda: self._load_in_place(load))
-            except BaseException:
-                structure.restore()
-                raise
-            finally:
-                self._is_writable = False
-            for own, shared in self._private_pairs:
-                shared.copy_(own)
-            floats = self._floats().items()
-            changed = {key: it for key, it in floats if it != self._first_floats.get(key)}
-            metadata[_FLOATS_KEY] = json.dumps(changed)
+                self._give_private_parts(metadata)
+        except BaseException:
+            structure.result().restore()
+            raise
+        finally:
+            self._is_writable = False
 
     def _load_in_place(self, load: Callable[[], None]) -> None:
         load()
@@ -198,6 +194,13 @@ class SharedWeights:
             for name, value in vars(module).items()
             if type(value) is float
         }
+
+    def _give_private_parts(self, metadata: dict[str, str]) -> None:
+        for own, shared in self._private_pairs:
+            shared.copy_(own)
+        floats = self._floats().items()
+        changed = {key: it for key, it in floats if it != self._first_floats.get(key)}
+        metadata[_FLOATS_KEY] = json.dumps(changed)
 
     def take_private_parts(self) -> None:
         """Brings this engine's own part of the model into line with the entry."""

@@ -74,10 +74,15 @@ class Sleeper:
         if not _has_weights(tags):
             return
         tenancy = self._weights.tenancy
-        with contextlib.suppress(NotFound):
-            if tenancy.follower.asleep:
-                tenancy.wake()
-        if not Ranks.of_engine().all(not tenancy.follower.asleep):
+
+        def wake() -> bool:
+            with contextlib.suppress(NotFound):
+                if tenancy.follower.asleep:
+                    tenancy.wake()
+            return not tenancy.follower.asleep
+
+        ranks = Ranks.of_engine()
+        if not ranks.all(ranks.together(wake)):
             self._recover(f"{tenancy.follower.name} left the store while the engine slept")
         elif self._level == 2:  # vLLM has dropped the parameters that it holds.
             self._weights.take_private_parts()
