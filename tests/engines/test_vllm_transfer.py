@@ -97,6 +97,25 @@ def test_engines_keep_their_weights_when_the_trainer_fails(
     assert [it.result() for it in engines] == [expected(2)] * 3 and entries(store) == ["update"]
 
 
+def test_an_engine_keeps_its_weights_when_the_one_that_loads_for_it_dies(
+    processes, checkpoints, store
+):
+    engines = [processes.engine(checkpoints(), **UPDATABLE) for _ in range(2)]
+    before, (name,), pids = engines[0].result(), engines[1].entries(), [it.pid for it in engines]
+
+    def kill_the_loader():
+        eventually(lambda: len(store.info(name).holders) == 1)
+        (loader,) = store.info(name).holders
+        assert loader.pid in pids
+        os.kill(loader.pid, signal.SIGKILL)
+
+    with pytest.raises(RemoteError, match=r"it died|was loading it for this one"):
+        processes.trainer(*engines).send(1, kill_the_loader)
+    (survivor,) = [it for it in engines if it.is_alive]
+    assert survivor.result() == before and survivor.is_ready()
+    assert [it.name for it in store.list()] == [name]
+
+
 def test_an_update_of_some_tensors_keeps_the_rest(processes, checkpoints):
     options = {"environment": LAYERWISE, **UPDATABLE}
     trained, untrained = (processes.engine(checkpoints(), **options) for _ in range(2))

@@ -127,7 +127,7 @@ class Process:
                 assert self._connection.poll(400), f"no answer: {self.log[-3000:]}"
                 succeeded, result = self._connection.recv()
             except EOFError:
-                raise RemoteError(f"it died: {self.log[-3000:]}") from None
+                raise RemoteError(f"{self.log[-3000:]}\nit died") from None
             if not succeeded:
                 raise RemoteError(result)
         return result
@@ -228,7 +228,7 @@ class Relay:
                     try:
                         getattr(engine, method)(*arguments)
                         trainer.send(None)
-                    except RemoteError as error:
+                    except (RemoteError, OSError) as error:
                         engine.errors.append(str(error).splitlines()[-1])
                         trainer.send(engine.errors[-1])
 
