@@ -72,15 +72,16 @@ void Unpublished::allocate_host_pages() const {
   }
 }
 
-void Unpublished::copy_regions(detail::Contents& source) const {
-  for (std::uint32_t i = 0; i < version_->mappings.size(); ++i) {
+void Unpublished::copy_regions(std::span<const std::shared_ptr<Mapping>> sources) const {
+  for (std::size_t i = 0; i < sources.size(); ++i) {
     const Mapping& mapping = *version_->mappings[i];
     // Devices round a region's size differently.
-    const std::uint64_t bytes = std::min(version_->manifest.summary.regions[i].bytes,
-                                         source.manifest().summary.regions[i].bytes);
+    const std::uint64_t bytes = std::min(mapping.range().size(), sources[i]->range().size());
     if (bytes == 0) continue;
-    const auto from = source.locate(i);
-    const TensorView view{from.base, {static_cast<std::int64_t>(bytes)}, DType::uint8, from.device};
+    const TensorView view{sources[i]->range().data(),
+                          {static_cast<std::int64_t>(bytes)},
+                          DType::uint8,
+                          sources[i]->backend().device()};
     const Piece piece{{0, bytes}, &view, true};
     copy_to_memory({}, {&piece, 1}, mapping.backend(), mapping.range().data());
   }

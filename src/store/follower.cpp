@@ -238,23 +238,41 @@ class detail::FollowerState final : public StreamUser, public Contents {
   }
 
   Unpublished memory_for_edit(std::string_view name, const EditOptions& options) {
-    std::optional<Entry> parked;
-    if (options.copy && !windows_.version) {
-      parked = open_where_it_is(store_, origin_.name);
-      const std::size_t regions = Origin::contents_of(*parked).manifest().summary.regions.size();
-      if (parked->version() != origin_.current.version || regions != table_.summary.regions.size())
-        fail<Conflict>("the version that it mapped last has been replaced, or gathered by move");
-    }
+    const auto sources = options.copy ? map_for_copying() : Source{};
     Unpublished memory(store_, name, table_, {.evictable = options.evictable},
                        Unpublished::Lifetime::draft);
     memory.allocate_host_pages();
-    if (options.copy) {
-      drain();
-      memory.copy_regions(parked ? Origin::contents_of(*parked) : *this);
-    } else {
-      memory.zero();
-    }
+    options.copy ? memory.copy_regions(sources.mappings) : memory.zero();
     return memory;
+  }
+
+  struct Source {
+    std::shared_ptr<Followed> version;
+    std::vector<std::shared_ptr<Mapping>> mappings;
+  };
+
+  /// The version that was mapped last, without what this process has written to its own pages.
+  Source map_for_copying() const {
+    Source source{windows_.version, {}};
+    std::vector<Region> regions = table_.summary.regions;
+    if (!source.version) {
+      Fetched fetched = fetch_existing(*origin_.open_client(), origin_.name, forever);
+      const Manifest table = followable_manifest(fetched);
+      if (fetched.version() != origin_.current.version ||
+          table.summary.regions.size() != regions.size())
+        fail<Conflict>("the version that it mapped last has been replaced, or gathered by move");
+      regions = table.summary.regions;
+      source.version = std::make_shared<Followed>(std::move(fetched), table);
+    }
+    for (std::size_t i = 0; i < regions.size(); ++i) {
+      if (windows_.version && windows_.mappings[i]->has_gpu_memory()) {
+        source.mappings.push_back(windows_.mappings[i]);
+        continue;
+      }
+      source.mappings.push_back(Mapping::reserve(backend_for(regions[i]), regions[i]));
+      source.mappings.back()->fill(source.version->segments[i], Access::read);
+    }
+    return source;
   }
 
   void adopt(std::string_view name, Fetched next) {

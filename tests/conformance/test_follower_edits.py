@@ -112,3 +112,12 @@ def test_a_sleeping_follower_does_not_edit_another_version_than_its_own(store, r
     publish(store, rig, "a", 2)
     with pytest.raises(tensorshm.Conflict, match="has been replaced"), live.edit("b"):
         pass
+
+
+def test_an_edit_starts_from_the_version_and_not_from_stray_writes_on_the_host(store):
+    store.put("a", np.ones(8, "uint8"), device="cpu")
+    live = store.follow("a", framework="torch")
+    live.tensor.fill_(9)
+    with live.edit("b"):
+        live.tensor[0] = 2
+    assert store.get("b", framework="numpy").tensor.tolist() == [2] + [1] * 7

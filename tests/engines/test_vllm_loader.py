@@ -1,5 +1,6 @@
 """`--load-format tensorshm`, held to an ordinary load."""
 
+import mmap
 import shutil
 
 import pytest
@@ -22,7 +23,7 @@ def test_engines_share_one_entry_that_outlives_them(processes, checkpoints, stor
     expected = ordinary.result()
     assert [it.result() for it in pair] == [expected, expected]
     (name,) = names(store)
-    assert name.startswith(f"vllm/{kind}-0/bfloat16-")
+    assert name.startswith(f"vllm/{model.parent.name}/{kind}-0/bfloat16-")
     assert [it.entries() for it in pair] == [[name], [name]]
     assert sorted("tensorshm: attached" in it.log for it in pair) == [False, True]
 
@@ -40,7 +41,7 @@ def test_other_values_or_settings_get_other_entries_and_old_ones_go(
     model = shutil.copytree(checkpoints(), tmp_path / "my model")
     first, other = processes.engine(model), processes.ordinary(checkpoints(seed=1))
     before = first.result()
-    assert names(store)[0].startswith("vllm/my_model/")
+    assert "/my_model/" in names(store)[0]
     overwrite(model, checkpoints(seed=1))
     second = processes.engine(model)
     assert second.result() == other.result() != before == first.result()
@@ -97,3 +98,39 @@ def test_a_vllm_that_lacks_a_hook_is_refused_only_when_it_asks_for_us(processes,
     with pytest.raises(RemoteError, match=r"vLLM 0.36.0 lacks .*BaseModelLoader.on_sleep"):
         processes.engine(checkpoints(), prepare=remove_hook).wait()
     assert ordinary.entries() == [None]
+
+
+def test_a_write_through_an_open_mapping_changes_the_checkpoints_state(checkpoints, tmp_path):
+    from tensorshm.vllm._fingerprint import Checkpoint
+
+    path = shutil.copytree(checkpoints(), tmp_path / "model") / "model.safetensors"
+    checkpoint, states = Checkpoint("", path.parent, [str(path)]), set()
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        for seed in 0, 1:
+            mapped[:] = (checkpoints(seed=seed) / path.name).read_bytes()
+            states.add(checkpoint.state())
+    assert len(states) == 2
+
+
+def test_a_rerankers_head_follows_its_tokenizer(processes, checkpoints, tmp_path):
+    import tokenizers
+    import transformers
+
+    def start(first, second):
+        vocabulary = tokenizers.models.WordLevel({"?": 0, first: 1, second: 2}, "?")
+        tokenizer = tokenizers.Tokenizer(vocabulary)
+        transformers.TokenizersBackend(tokenizer_object=tokenizer).save_pretrained(tmp_path / first)
+        overrides = {
+            "architectures": ["Qwen3ForSequenceClassification"],
+            "classifier_from_token": ["no", "yes"],
+            "is_original_qwen3_reranker": True,
+        }
+        options = {"tokenizer": str(tmp_path / first), "skip_tokenizer_init": False}
+        return processes.engine(checkpoints(), runner="pooling", hf_overrides=overrides, **options)
+
+    engines = start("yes", "no"), start("no", "yes")
+    one, other = (
+        it.call("apply_model", lambda it: it.score.weight.tolist()[0])[0] for it in engines
+    )
+    assert one == [-it for it in other] and any(one)
+    assert [None] != engines[0].entries() != engines[1].entries() != [None]

@@ -37,9 +37,9 @@ def fail():
 
 
 def entries(store):
-    return [
-        it.name.split("/", 4)[-1].partition("-")[0] for it in store.list() if it.name.count("/") > 3
-    ]
+    """The kinds of those that are not a checkpoint's."""
+    later = [it.name for it in store.list() if it.name != it.metadata.get("checkpoint")]
+    return [it.rpartition("/")[2].partition("-")[0] for it in later]
 
 
 def test_engines_move_to_one_new_entry_and_leave_others_alone(
@@ -84,6 +84,7 @@ def test_engines_keep_their_weights_when_the_trainer_fails(
     assert [(it.result(), it.is_ready()) for it in engines] == [(expected(1), True)] * 3
     with pytest.raises(RemoteError, match="keeps its old weights"):
         trainer.send(2, intermediate_size=64)
+    assert any("vLLM refused 'model.layers.0.mlp" in it.log for it in engines)
     with pytest.raises(RemoteError, match="it died"):
         trainer.send(2, die)
     for engine in engines:
@@ -116,13 +117,18 @@ def test_an_engine_keeps_its_weights_when_the_one_that_loads_for_it_dies(
     assert [it.name for it in store.list()] == [name]
 
 
-def test_an_update_of_some_tensors_keeps_the_rest(processes, checkpoints):
+@pytest.mark.parametrize("is_honest", [True, False], ids=["declared", "undeclared"])
+def test_an_update_of_some_tensors_keeps_each_engines_others(processes, checkpoints, is_honest):
     options = {"environment": LAYERWISE, **UPDATABLE}
     trained, untrained = (processes.engine(checkpoints(), **options) for _ in range(2))
     own = processes.ordinary(checkpoints(), **options)
     processes.trainer(trained, own).send(1)
     before = own.result(), untrained.result()
-    processes.trainer(trained, untrained, own, only="mlp").send(2)
+    trainer = processes.trainer(trained, untrained, own, only="mlp", is_honest=is_honest)
+    if not is_honest:
+        with pytest.raises(RemoteError, match="other tensors than its metadata has"):
+            trainer.send(2)
+    trainer.send(2)
     assert trained.result() == own.result() not in before
     assert untrained.result() not in (own.result(), *before)
 

@@ -247,7 +247,7 @@ class Relay:
         return call
 
 
-def _start_trainer(state, clients, device, only, options, config):
+def _start_trainer(state, clients, device, only, is_honest, options, config):
     from vllm.distributed.weight_transfer import ModuleSource, WeightTransferTrainerFactory
 
     import tensorshm.vllm
@@ -255,7 +255,8 @@ def _start_trainer(state, clients, device, only, options, config):
     class Source(ModuleSource):
         @functools.cached_property
         def metadata(self):
-            return [it for it in ModuleSource(state.model).metadata if state.only in it.name]
+            declared = state.only if is_honest else ""
+            return [it for it in ModuleSource(state.model).metadata if declared in it.name]
 
         def iter_full(self):
             chosen = [it for it in ModuleSource(state.model).iter_full() if state.only in it[0]]
@@ -318,13 +319,14 @@ class Processes(contextlib.ExitStack):
     def ordinary(self, model, **options):
         return self.engine(model, load_format="auto", **options)
 
-    def trainer(self, *engines, only="", environment=None, options=None, **config):
+    def trainer(self, *engines, only="", is_honest=True, environment=None, options=None, **config):
         """It sends the tensors that have `only` in their names, of a model with that `config`."""
         start = functools.partial(
             _start_trainer,
             clients=list(map(Relay, engines)),
             device="cuda" if self.is_gpu else "cpu",
             only=only,
+            is_honest=is_honest,
             options=options or {},
             config=config,
         )

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from ._entries import PREFIX
 
 _FORMAT = 1
 _WEIGHT_FILES = ".safetensors", ".bin", ".pt", ".pth", ".index.json"
+_TOKENIZER_FILES = ".json", ".txt", ".model", ".tiktoken", ".py"
+_SAMPLES = 64
 #: Settings that leave the weights alone. Any other counts, also one that a later vLLM adds.
 _IRRELEVANT = re.compile(
     r"model|served_model_name|hf_(token|overrides|config_path)|seed"
@@ -43,18 +46,28 @@ class Checkpoint(NamedTuple):
     files: list[str]
 
     def state(self) -> str:
-        """Any write changes an inode's time of change, which a program cannot set back."""
         nearby = (*self.folder.glob("*"), *self.folder.glob("*/*"))
-        paths = {*self.files, *(str(it) for it in nearby if it.name.endswith(_WEIGHT_FILES))}
-        stats = {
-            os.path.relpath(it, self.folder): os.stat(it) for it in filter(os.path.exists, paths)
-        }
-        return digest(
-            {
-                key: [it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns]
-                for key, it in stats.items()
-            }
-        )
+        others = [str(it) for it in nearby if it.name.endswith(_WEIGHT_FILES)]
+        return digest([_stats(self.folder, [*self.files, *others]), _samples(sorted(self.files))])
+
+
+def _stats(folder: Path, paths: Iterable[str | Path]) -> dict[str, list[int]]:
+    """A write changes an inode's time of change, which a program cannot set back."""
+    stats = {os.path.relpath(it, folder): os.stat(it) for it in paths if os.path.isfile(it)}
+    return {
+        key: [it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns] for key, it in stats.items()
+    }
+
+
+def _samples(files: list[str]) -> str:
+    """A write through a mapping that is open already may leave a file's times as they were."""
+    hashed, count = hashlib.sha256(), -(-_SAMPLES // len(files))
+    for path in files[:_SAMPLES]:
+        with open(path, "rb", buffering=0) as file:
+            step = os.fstat(file.fileno()).st_size // (count + 1)
+            for position in range(1, count + 1):
+                hashed.update(os.pread(file.fileno(), 512, position * step))
+    return hashed.hexdigest()
 
 
 class Fingerprint(NamedTuple):
@@ -100,12 +113,25 @@ def _code_of(model_class: type) -> list[str]:
     return [Path(it).read_bytes().hex() for it in files]
 
 
+def _tokenizer_of(model: Any) -> Any:
+    """vLLM makes a reranker's head from the rows of some tokens, which it looks up as it loads."""
+    if model.runner_type == "generate":
+        return None
+    if not os.path.isdir(model.tokenizer):
+        revision = model.tokenizer_revision
+        return [model.tokenizer, model.tokenizer_mode, getattr(revision, "resolved", revision)]
+    folder = Path(model.tokenizer)
+    files = [it for it in folder.iterdir() if it.suffix in _TOKENIZER_FILES]
+    return [model.tokenizer_mode, _stats(folder, files)]
+
+
 def _settings(config: Any) -> dict[str, Any]:
     model, parallel = config.model_config, config.parallel_config
     return {
         "versions": [_FORMAT, vllm.__version__, torch.__version__, transformers.__version__],
         "model": _without_paths(_relevant(model)) | {"multimodal_config": None},
         "multimodal": _relevant(model.multimodal_config),
+        "tokenizer": _tokenizer_of(model),
         "code": _code_of(get_model_cls(model)),
         "parallel": _as_json(parallel.compile_factors()),
         "experts": parallel.data_parallel_rank if model.is_moe else 0,
@@ -143,10 +169,8 @@ def fingerprint(config: Any, checkpoint: Checkpoint, device: torch.device) -> Fi
         "hardware": hardware,
         "vllm": vllm.__version__,
     }
-    source = metadata["model"]
-    label = re.sub(
-        r"[^\w./@-]+", "_", os.path.basename(source) if os.path.isabs(source) else source
-    )
-    label = label.encode()[:100].decode(errors="ignore")
+    # The last two parts of a path, as of a hub's id, since many a folder is just called "final".
+    label = re.sub(r"[^\w./@-]+", "_", "/".join(metadata["model"].strip("/").split("/")[-2:]))
+    label = label.encode()[-100:].decode(errors="ignore")
     name = f"{PREFIX}{label}/{metadata['variant']}/{digest([metadata, _settings(config)])}"
     return Fingerprint(name, metadata | {"checkpoint": name}, checkpoint)

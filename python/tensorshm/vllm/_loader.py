@@ -69,7 +69,9 @@ class Loader(DefaultModelLoader):
     def __init__(self, load_config: Any) -> None:
         options = load_config.model_loader_extra_config
         if not isinstance(options, dict) or not isinstance(options.get("directory", ""), str):
-            raise InvalidArgument('tensorshm\'s extra config is as {"directory": "/run/tensorshm"}')
+            raise InvalidArgument(
+                "--model-loader-extra-config must be an object, and its directory a string"
+            )
         others = {key: value for key, value in options.items() if key != "directory"}
         ordinary = dataclasses.replace(
             load_config, load_format="auto", model_loader_extra_config=others
@@ -84,7 +86,7 @@ class Loader(DefaultModelLoader):
         model, revision = model_config.model, model_config.revision
         folder, files, *_ = self._prepare_weights(model, None, revision, True, None)
         source = os.path.realpath(model) if os.path.isdir(model) else model
-        is_pinned = revision and not os.path.isdir(model)
+        is_pinned = revision not in (None, "main") and not os.path.isdir(model)
         return Checkpoint(f"{source}@{revision}" if is_pinned else source, Path(folder), files)
 
     def _fingerprint(self, config: Any) -> Fingerprint:
@@ -129,7 +131,11 @@ class Loader(DefaultModelLoader):
             try:
                 _check_configuration(vllm_config, model_config)
                 found = ranks.together(lambda: found or self._fingerprint(vllm_config))
-                turn.enter_context(ranks.turn(self._connect(), name := found.name))
+                name = found.name
+                say = functools.partial(
+                    logger.info, "tensorshm: waiting for the loader of %s", name
+                )
+                turn.enter_context(ranks.turn(self._connect(), name, say))
                 tenancy = ranks.together(lambda: tenancy or self._open(name, device))
                 if ranks.all(tenancy is not None) and tenancy is not None:
                     turn.close()

@@ -83,7 +83,7 @@ class OwnWeights:
         self._store, self._model, self._device = store, model, device
         self.is_incomplete = False
 
-    def update(self, load: Callable[[], None]) -> None:
+    def update(self, load: Callable[[], object]) -> None:
         """Keeps a copy meanwhile if there is room for one."""
         structure, ranks = Structure(self._model), Ranks.of_engine()
         storages = {

@@ -24,6 +24,8 @@ from ._tensors import Layout, Storage, bytes_of, has_storage, storage_id
 
 #: In an entry's metadata: the numbers that updates have changed, as JSON.
 _FLOATS_KEY = "floats"
+#: It writes the weights, and may give metadata for them.
+_Load = Callable[[], dict[str, str] | None]
 _all: "weakref.WeakSet[SharedWeights]" = weakref.WeakSet()
 _READ_ONLY = (
     "with --load-format tensorshm the weights are shared, and cannot be written to directly; use "
@@ -100,26 +102,38 @@ class SharedWeights:
         return self.tenancy.is_blank
 
     def update(
-        self, identity: str, names: str, load: Callable[[], None], decline: Callable[[], None]
+        self, identity: str, names: str, load: Callable[[], str], decline: Callable[[], None]
     ) -> None:
         """Of the engines that would get the same result, one runs `load` and the others `decline`.
 
-        `names` stands for the tensors that the update has. It hides every earlier update that had
-        the same ones, so an engine that has missed those can share the result.
+        `names` stands for the tensors that the trainer has announced, and `load` gives the same for
+        those that came. An update hides every earlier one that had the same tensors, so an engine
+        that has missed those can share the result.
         """
-        base = self._base if names == self._names else self.tenancy.follower.name
-        base = "blank" if self.tenancy.is_blank else base
-        self._advance(self._name_for("update", [base, identity]), load, decline)
-        self._base, self._names, self.files = base, names, None
+        follower = self.tenancy.follower
+        before = "blank" if self.tenancy.is_blank else follower.name
+        base = self._base if names == self._names and not self.tenancy.is_blank else before
+        name = self._name_for("update", [base, identity])
+
+        def load_for_all() -> dict[str, str]:
+            return {"names": names if load() == names else "", "before": before}
+
+        def check_result(metadata: dict[str, str]) -> None:
+            if not metadata["names"] and metadata["before"] != before:
+                raise Conflict(
+                    "the source yielded other tensors than its metadata has, and the engine that "
+                    "loaded them had other weights than this one; send them again"
+                )
+
+        self._advance(name, load_for_all, decline, check_result)
+        self._base, self._names, self.files = base, follower.metadata["names"], None
 
     def reload(self, files: str, load: Callable[[], None]) -> None:
         """`files` is the state of the checkpoint that `load` reads."""
         is_first = files == self.tenancy.follower.metadata["files"] and self._record.is_complete
         first = self.tenancy.checkpoint
-        if Ranks.of_engine().all(is_first and first in self.tenancy.store):
-            self._advance(first, load, None)
-        else:
-            self._advance(self._name_for("reload", files), load, None)
+        is_there = Ranks.of_engine().all(is_first and first in self.tenancy.store)
+        self._advance(first if is_there else self._name_for("reload", files), load)
         self._names, self.files = "", files
 
     def _name_for(self, kind: str, origin: Any) -> str:
@@ -127,9 +141,13 @@ class SharedWeights:
         return f"{self.tenancy.checkpoint}/{kind}-{digest(origin)}"
 
     def _advance(
-        self, name: str, load: Callable[[], None], decline: Callable[[], None] | None
+        self,
+        name: str,
+        load: _Load,
+        decline: Callable[[], None] | None = None,
+        check: Callable[[dict[str, str]], None] = lambda metadata: None,
     ) -> None:
-        """With no `decline`, `load` can be run at any time."""
+        """With no `decline`, `load` can be run at any time. `check` judges another's result."""
         tenancy, ranks = self.tenancy, Ranks.of_engine()
         if tenancy.follower.asleep:
             raise Conflict("the engine is asleep; wake its weights first")
@@ -144,6 +162,7 @@ class SharedWeights:
                 with ranks.turn(tenancy.store, name, stand_aside) as has_waited:
                     if ranks.all(name in tenancy.store):
                         stand_aside()
+                        ranks.together(lambda: check(tenancy.store.info(name).metadata))
                         ranks.together(lambda: tenancy.switch(name))
                         self.take_private_parts()
                     elif has_waited and decline is not None:
@@ -156,7 +175,7 @@ class SharedWeights:
                 self.take_private_parts()
                 raise
 
-    def _rewrite(self, name: str, load: Callable[[], None], ranks: Ranks) -> None:
+    def _rewrite(self, name: str, load: _Load, ranks: Ranks) -> None:
         tenancy, follower = self.tenancy, self.tenancy.follower
         fits = has_room(tenancy.store, self.device, follower.nbytes + self._working_bytes)
         edit = tenancy.edit(name, has_room=fits)
@@ -167,7 +186,9 @@ class SharedWeights:
                 with thread:
                     metadata = ranks.together(lambda: stack.enter_context(edit))
                 self._is_writable = True
-                ranks.together(lambda: self._load_in_place(load))
+                notes = ranks.together(load)
+                metadata.update(notes or {})
+                ranks.together(self._put_back_in_place)
                 self._give_private_parts(metadata)
         except BaseException:
             structure.result().restore()
@@ -175,8 +196,8 @@ class SharedWeights:
         finally:
             self._is_writable = False
 
-    def _load_in_place(self, load: Callable[[], None]) -> None:
-        load()
+    def _put_back_in_place(self) -> None:
+        """Reloading may have given a layer a new tensor, which neither graphs nor others see."""
         for slot in self._record.slots:
             tensor = getattr(self._modules[slot.module], slot.name, None)
             storage = self._storages[slot.key]

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,9 +15,8 @@ from vllm.distributed.weight_transfer import base
 from .. import Closed, InvalidArgument, Sender, Store, connect
 from ..torch import send_weights
 from ._entries import PREFIX
-from ._fingerprint import digest
 from ._plugin import NAME
-from ._transfer import InitInfo, UpdateInfo
+from ._transfer import InitInfo, UpdateInfo, digest_of
 
 
 @dataclass
@@ -91,9 +89,8 @@ class Trainer(base.TrainerWeightTransferEngine):
 
     def _update(self, tensors: Iterator[tuple[str, torch.Tensor]], version: str | None) -> None:
         metadata = self.source.metadata
-        info = UpdateInfo(self._greet(), digest(sorted(it.name for it in metadata)))
-        nbytes = sum(math.prod(it.shape) * it.dtype.itemsize for it in metadata)
-        capacity = min(self._info.buffer_bytes, nbytes + (1 << 20))
+        info = UpdateInfo(self._greet(), digest_of(it.name for it in metadata))
+        capacity = self._info.buffer_bytes
         try:
             with self._store.sender(
                 info.channel, device=self._info.device, capacity=capacity, mode="broadcast"

@@ -1,6 +1,7 @@
 """The engine's side of weight transfer. An update is one call, so no request sees half of it."""
 
 import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from vllm.distributed.weight_transfer import base
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
-from .. import Conflict, InvalidArgument, NotFound, Receiver, Store, Unsupported, connect
+from .. import Conflict, Error, InvalidArgument, NotFound, Receiver, Store, Unsupported, connect
 from ..torch import receive_weights
+from ._fingerprint import digest
 from ._plugin import NAME
 from ._reloading import INCOMPLETE, OwnWeights
 from ._shared_weights import SharedWeights, borrowed_by
@@ -30,6 +32,10 @@ class UpdateInfo(base.WeightTransferUpdateInfo):
     channel: str
     #: A digest of the tensors' names.
     names: str
+
+
+def digest_of(names: Iterable[str]) -> str:
+    return digest(sorted(set(names)))
 
 
 def connect_for(load_config: Any) -> Store:
@@ -80,10 +86,26 @@ class TransferEngine(base.WeightTransferEngine):
             self._leave()
             raise InvalidArgument("this update is not the one that was started; use one trainer")
 
-        def load() -> None:
+        names: list[str] = []
+
+        def noting_names(weights: Iterator[tuple[str, torch.Tensor]]) -> Iterator[Any]:
+            for name, tensor in weights:
+                names.append(name)
+                yield name, tensor
+
+        def load_weights(weights: Iterator[tuple[str, torch.Tensor]]) -> None:
+            try:
+                self.model.load_weights(noting_names(weights))
+            except Error:
+                raise
+            except Exception as error:  # vLLM's checks of a shape have no message.
+                raise InvalidArgument(f"vLLM refused {''.join(names[-1:])!r}: {error!r}") from error
+
+        def load() -> str:
             start_reload(self.model)
-            receive_weights(rx, self.model.load_weights, timeout=trainer.timeout)
+            receive_weights(rx, load_weights, timeout=trainer.timeout)
             finish_reload(self.model, self.model_config, self.device)
+            return digest_of(names)
 
         try:
             if isinstance(weights, SharedWeights):
