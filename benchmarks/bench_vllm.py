@@ -66,10 +66,8 @@ def stop_after_loading() -> None:
         return get_loader(config)
 
     def end(worker: Any) -> None:
-        times.append(time.perf_counter())
         load_model(worker)
         torch.cuda.synchronize()
-        print("PART", time.perf_counter() - times[1], flush=True)
         raise TimeoutError(time.perf_counter() - times[0])
 
     gpu_worker.get_model_loader, gpu_worker.Worker.load_model = begin, end
@@ -85,7 +83,6 @@ def load_seconds(processes: Any, folder: Path, load_format: str, **options: Any)
         engine.wait()
     except RemoteError as error:
         assert "not shared" not in engine.log and "TimeoutError" in str(error), error
-        print(load_format, engine.log.split("PART")[1].split()[0])
         return float(str(error).split()[-1])
     finally:
         engine.kill()

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -21,6 +22,8 @@ struct EditOptions {
   bool copy = true;
   /// As PutOptions::evictable.
   bool evictable = false;
+  /// With one, edit() may only queue the copy there, so write on that stream or after it.
+  std::optional<StreamRef> stream{};
 };
 
 namespace detail {

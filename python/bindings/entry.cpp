@@ -82,12 +82,17 @@ void bind_entry(nb::module_& module) {
              const Unlocked unlocked;
              self.switch_to(checked, Seconds(timeout));
            })
-      .def("edit",
-           [](const Follower& self, nb::handle name, bool copy, bool evictable) {
-             const std::string_view checked = to_name(name);
-             const Unlocked unlocked;
-             self.edit(checked, {copy, evictable});
-           })
+      .def(
+          "edit",
+          [](const Follower& self, nb::handle name, bool copy, bool evictable,
+             std::optional<std::uintptr_t> stream) {
+            const std::string_view checked = to_name(name);
+            EditOptions options{copy, evictable};
+            if (stream) options.stream = to_stream(*stream);
+            const Unlocked unlocked;
+            self.edit(checked, options);
+          },
+          nb::arg("name").none(), nb::arg("copy"), nb::arg("evictable"), nb::arg("stream").none())
       .def("commit",
            [](const Follower& self, const nb::dict& pairs) {
              const Metadata metadata = to_metadata(pairs);

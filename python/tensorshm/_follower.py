@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from . import _core
-from ._arguments import seconds
+from ._arguments import seconds, stream_handle
 from ._errors import InvalidArgument
 from ._frameworks import Framework, framework_named
 from ._mapping import TensorMapping
@@ -61,16 +61,19 @@ class Follower(TensorMapping[_core.Follower]):
 
     @contextlib.contextmanager
     def edit(
-        self, name: str, *, copy: bool = True, evictable: bool = False
+        self, name: str, *, copy: bool = True, evictable: bool = False, stream: Any = None
     ) -> Iterator[dict[str, str]]:
         """Puts a copy that may be written to under the tensors, or with `copy=False` zeros.
 
         A clean exit publishes it as `name`, and follows that. An exception puts back what was
         mapped. It gives the metadata to publish, which starts as the followed version's.
+        With `stream`, the copy may only be queued there.
         """
         native = self._open()
         metadata = native.metadata()
-        native.edit(name, bool(copy), bool(evictable))
+        native.edit(
+            name, bool(copy), bool(evictable), None if stream is None else stream_handle(stream)
+        )
         try:
             self._note_new_values()
             yield metadata

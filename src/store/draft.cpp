@@ -72,18 +72,26 @@ void Unpublished::allocate_host_pages() const {
   }
 }
 
-void Unpublished::copy_regions(std::span<const std::shared_ptr<Mapping>> sources) const {
+void Unpublished::copy_regions(std::span<const std::shared_ptr<Mapping>> sources,
+                               std::optional<StreamRef> stream) const {
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const Mapping& mapping = *version_->mappings[i];
     // Devices round a region's size differently.
     const std::uint64_t bytes = std::min(mapping.range().size(), sources[i]->range().size());
     if (bytes == 0) continue;
+    Backend& target = mapping.backend();
+    if (stream && mapping.has_gpu_memory() && &sources[i]->backend() == &target &&
+        target.streams().owns(*stream)) {
+      target.kernels().copy(stream_on(target, *stream), mapping.range().data(),
+                            sources[i]->range().data(), bytes);
+      continue;
+    }
     const TensorView view{sources[i]->range().data(),
                           {static_cast<std::int64_t>(bytes)},
                           DType::uint8,
                           sources[i]->backend().device()};
     const Piece piece{{0, bytes}, &view, true};
-    copy_to_memory({}, {&piece, 1}, mapping.backend(), mapping.range().data());
+    copy_to_memory({}, {&piece, 1}, target, mapping.range().data());
   }
 }
 

@@ -37,8 +37,9 @@ class Unpublished {
   std::vector<std::span<const os::Fd>> segments() const {
     return {segments_.begin(), segments_.end()};
   }
-  /// Both are done when they return. The sources must have the same layout.
-  void copy_regions(std::span<const std::shared_ptr<Mapping>> sources) const;
+  /// The sources must have the same layout. With `stream`, a copy within its GPU is only queued.
+  void copy_regions(std::span<const std::shared_ptr<Mapping>> sources,
+                    std::optional<StreamRef> stream) const;
   void zero() const;
   /// Has this process charged for every page now, also for those that it never writes.
   void allocate_host_pages() const;

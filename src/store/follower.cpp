@@ -26,10 +26,22 @@ struct Followed {
   std::optional<os::MappedFile> lease_for_children{};
 };
 
+/// The next version, while the follower writes it.
+struct Edit {
+  struct Source {
+    std::shared_ptr<Followed> version;
+    std::vector<std::shared_ptr<Mapping>> mappings;
+  };
+
+  std::string name;
+  Source source;  // A queued copy may still read it.
+  Unpublished memory;
+};
+
 /// What a follower's tensors keep alive.
 struct Windows {
   std::shared_ptr<Followed> version;  // Null while it sleeps. It outlives the mappings.
-  std::optional<Unpublished> edit;    // Mapped in the version's place.
+  std::optional<Edit> edit;           // Mapped in the version's place.
   std::vector<std::shared_ptr<Mapping>> mappings;
   Usage usage;
 };
@@ -141,34 +153,23 @@ class detail::FollowerState final : public StreamUser, public Contents {
   void edit(std::string_view name, const EditOptions& options) {
     const auto lock = lock_for_change();
     in_context([&] { return "cannot edit " + quote(origin_.name); },
-               [&] {
-                 Unpublished memory = memory_for_edit(name, options);
-                 drain();
-                 try {
-                   map(memory.segments(), Access::write);
-                 } catch (const Error&) {
-                   put_back();
-                   throw;
-                 }
-                 windows_.edit.emplace(std::move(memory));
-                 edited_name_ = name;
-               });
+               [&] { begin_edit(name, options); });
   }
 
   void commit(const Metadata& metadata) {
     check_own_process();
     const std::lock_guard lock(mutex_);
     if (!windows_.edit) fail<Closed>("the follower of {} is not being edited", quote(name()));
-    // Its lease keeps the new version in place until it is fetched.
-    Unpublished memory = *std::exchange(windows_.edit, std::nullopt);
     try {
       drain();
       check_metadata(metadata);
-      memory.version()->manifest.summary.metadata = metadata;
-      memory.publish_and_hold();
-      adopt(edited_name_, fetch_existing(*origin_.open_client(), edited_name_, forever));
+      Edit& edit = *windows_.edit;
+      edit.memory.version()->manifest.summary.metadata = metadata;
+      edit.memory.publish_and_hold();  // Its lease keeps the version in place until it is fetched.
+      adopt(edit.name, fetch_existing(*origin_.open_client(), edit.name, forever));
+      windows_.edit.reset();
     } catch (...) {
-      put_back();
+      abandon_edit();
       throw;
     }
   }
@@ -237,23 +238,9 @@ class detail::FollowerState final : public StreamUser, public Contents {
     return lock;
   }
 
-  Unpublished memory_for_edit(std::string_view name, const EditOptions& options) {
-    const auto sources = options.copy ? map_for_copying() : Source{};
-    Unpublished memory(store_, name, table_, {.evictable = options.evictable},
-                       Unpublished::Lifetime::draft);
-    memory.allocate_host_pages();
-    options.copy ? memory.copy_regions(sources.mappings) : memory.zero();
-    return memory;
-  }
-
-  struct Source {
-    std::shared_ptr<Followed> version;
-    std::vector<std::shared_ptr<Mapping>> mappings;
-  };
-
   /// The version that was mapped last, without what this process has written to its own pages.
-  Source map_for_copying() const {
-    Source source{windows_.version, {}};
+  Edit::Source map_for_copying() const {
+    Edit::Source source{windows_.version, {}};
     std::vector<Region> regions = table_.summary.regions;
     if (!source.version) {
       Fetched fetched = fetch_existing(*origin_.open_client(), origin_.name, forever);
@@ -265,14 +252,34 @@ class detail::FollowerState final : public StreamUser, public Contents {
       source.version = std::make_shared<Followed>(std::move(fetched), table);
     }
     for (std::size_t i = 0; i < regions.size(); ++i) {
-      if (windows_.version && windows_.mappings[i]->has_gpu_memory()) {
-        source.mappings.push_back(windows_.mappings[i]);
-        continue;
-      }
       source.mappings.push_back(Mapping::reserve(backend_for(regions[i]), regions[i]));
       source.mappings.back()->fill(source.version->segments[i], Access::read);
     }
     return source;
+  }
+
+  void begin_edit(std::string_view name, const EditOptions& options) {
+    Edit edit{std::string(name), options.copy ? map_for_copying() : Edit::Source{},
+              Unpublished(store_, name, table_, {.evictable = options.evictable},
+                          Unpublished::Lifetime::draft)};
+    edit.memory.allocate_host_pages();
+    drain();
+    const Edit& begun = windows_.edit.emplace(std::move(edit));
+    try {
+      map(begun.memory.segments(), Access::write);
+      if (!options.copy) begun.memory.zero();
+      begun.memory.copy_regions(begun.source.mappings, options.stream);
+    } catch (const Error&) {
+      abandon_edit();
+      throw;
+    }
+  }
+
+  void abandon_edit() {
+    put_back();
+    // After a failure, the copy may still be queued.
+    release_after_work(windows_.usage.gpus, {},
+                       std::make_shared<Edit>(*std::exchange(windows_.edit, std::nullopt)));
   }
 
   void adopt(std::string_view name, Fetched next) {
@@ -350,7 +357,6 @@ class detail::FollowerState final : public StreamUser, public Contents {
   mutable std::mutex mutex_;
   Store store_;
   Origin origin_;
-  std::string edited_name_;
   const Manifest table_;  // The first version's, since tensors point into it.
   Metadata metadata_;
 };

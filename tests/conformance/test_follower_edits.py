@@ -121,3 +121,13 @@ def test_an_edit_starts_from_the_version_and_not_from_stray_writes_on_the_host(s
     with live.edit("b"):
         live.tensor[0] = 2
     assert store.get("b", framework="numpy").tensor.tolist() == [2] + [1] * 7
+
+
+@pytest.mark.gpu
+def test_an_edit_on_a_stream_copies_before_that_streams_later_writes(store, rig):
+    publish(store, rig, "a", 1)
+    live = store.follow("a")
+    stream = rig.late_stream(0.05)
+    with live.edit("b", stream=stream):
+        rig.fill(live["y"], 7, stream=stream, wait=False)
+    assert values(rig, store.get("b")) == [{1}, {7}] and not store.info("a").holders

@@ -82,7 +82,7 @@ def test_tokens_equal_an_ordinary_loads_after_attach_sleep_and_update(
     ("method", "options"),
     [
         ("fp8", {"kv_cache_dtype": "fp8", "attention_backend": "TRITON_ATTN"}),
-        ("gptq", {"linear_backend": "marlin"}),
+        ("compressed-tensors", {}),
     ],
 )
 def test_a_quantised_checkpoint_is_shared_and_reloaded(processes, checkpoints, method, options):
@@ -111,9 +111,9 @@ def test_an_eager_engine_shares_with_one_that_captures_graphs(processes, checkpo
 
 @pytest.fixture(scope="module")
 def large_model(checkpoints):
-    """1.5 GiB."""
+    """3 GiB."""
     with torch.device("cuda"):
-        folder = checkpoints(intermediate_size=1 << 18)
+        folder = checkpoints(intermediate_size=1 << 19)
     torch.cuda.empty_cache()
     return folder
 
@@ -164,7 +164,7 @@ def test_a_full_gpu_needs_no_room_for_two_copies_and_gives_way_to_a_waking_engin
     processes, large_model, store
 ):
     def fill_gpu(state):
-        nbytes = torch.cuda.mem_get_info()[0] - 7 * GIB // 2
+        nbytes = torch.cuda.mem_get_info()[0] - 13 * GIB // 2
         state.ballast = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
 
     def fill_the_rest(state):

@@ -244,3 +244,22 @@ def test_another_kind_of_message_is_refused(store):
     store.sender("w").send(b"x")
     with pytest.raises(tensorshm.FormatError, match="not from send_weights"):
         receive_weights(store.receiver("w"), list)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_function_borrows_views_of_the_channel_unless_it_keeps_them(store, background, keeps):
+    sent = {str(number): torch.full((100,), float(number)) for number in range(60)}
+    sent["large"] = torch.arange(5000.0)
+    got, borrowed = {}, []
+
+    def load(pairs):
+        for name, tensor in pairs:
+            got[name] = tensor if keeps else tensor.clone()
+            borrowed.append(not tensor.untyped_storage().resizable())
+
+    rx = store.receiver("updates")
+    with store.sender("updates", capacity=4096, mode="broadcast") as tx:
+        done = background(send_weights, tx, sent, timeout=30)
+        receive_weights(rx, load, timeout=30, borrow=True)
+        done.result()
+    assert are_equal(got, sent) and sum(borrowed) == (4 if keeps else 60)

@@ -5,35 +5,34 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-GROUP = 128
-
 
 def _fp8(weight):
     scale = weight.float().abs().max() / 448
     return {"weight": (weight / scale).to(torch.float8_e4m3fn), "weight_scale": scale}
 
 
-def _gptq(weight):
-    rows, columns = weight.shape
-    groups = weight.float().t().reshape(columns // GROUP, GROUP, rows)
-    scales = groups.abs().amax(1) / 7
-    levels = ((groups / scales[:, None]).round() + 8).long().reshape(columns // 8, 8, rows)
-    return {
-        "qweight": (levels << torch.arange(0, 32, 4)[:, None]).sum(1).int(),
-        "scales": scales.bfloat16(),
-        "qzeros": torch.full((columns // GROUP, rows // 8), 0x77777777, dtype=torch.int32),
-        "g_idx": (torch.arange(columns) // GROUP).int(),
-    }
+def _int8(weight):
+    scale = weight.float().abs().amax(1, keepdim=True) / 127
+    return {"weight": (weight / scale).round().to(torch.int8), "weight_scale": scale}
 
 
+_INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
+_W8A8 = {
+    "targets": ["Linear"],
+    "weights": _INT8 | {"strategy": "channel"},
+    "input_activations": _INT8 | {"strategy": "token", "dynamic": True},
+}
 FORMS = {
     "fp8": (_fp8, {"activation_scheme": "dynamic"}),
-    "gptq": (_gptq, {"bits": 4, "group_size": GROUP, "desc_act": False, "sym": True}),
+    "compressed-tensors": (
+        _int8,
+        {"format": "int-quantized", "config_groups": {"all": _W8A8}, "ignore": ["lm_head"]},
+    ),
 }
 
 
 def quantised(source, method):
-    """With scales for the KV cache, which differ from checkpoint to checkpoint."""
+    """fp8 comes with scales for the KV cache, which differ from checkpoint to checkpoint."""
     convert, options = FORMS[method]
     tensors = {}
     for name, tensor in load_file(source / "model.safetensors").items():

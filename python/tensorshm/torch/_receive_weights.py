@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iter
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import Error, InvalidArgument, Message, PeerLost, Receiver
 from .._frameworks import framework_named
@@ -93,11 +94,28 @@ class _Update:
         )
 
 
-def _whole_tensors(runs: _Runs) -> Iterator[tuple[str, torch.Tensor]]:
-    """Copies, since a loader that kept views of messages would leave the sender no space."""
+class _Lender:
+    """Gives views of messages until the loader turns out to keep them, and copies from then on."""
+
+    def __init__(self) -> None:
+        self._lent: list[StorageWeakRef] = []
+
+    def __call__(self, view: torch.Tensor) -> torch.Tensor:
+        storage = view.untyped_storage()
+        if not self._lent or self._lent[-1].cdata != storage._cdata:
+            self._lent = [it for it in self._lent if not it.expired()]
+            if len(self._lent) > 1:  # A loop still has the last tensor of the message before.
+                return view.clone()
+            self._lent.append(StorageWeakRef(storage))
+        return view
+
+
+def _whole_tensors(runs: _Runs, borrow: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    """A loader that kept views of many messages would leave the sender no space."""
+    hand_over = _Lender() if borrow else torch.Tensor.clone
     for piece, run in runs:
         if piece.start == 0 and piece.stop == math.prod(piece.shape):
-            yield piece.name, run.view(piece.shape).clone()
+            yield piece.name, hand_over(run.view(piece.shape))
             continue
         if piece.start == 0:
             whole = torch.empty(piece.shape, dtype=run.dtype, device=run.device)
@@ -112,12 +130,14 @@ def receive_weights(
     into: torch.nn.Module | Callable[[Iterator[tuple[str, torch.Tensor]]], Any],
     *,
     timeout: float | None = None,
+    borrow: bool = False,
 ) -> dict[str, str]:
     """Takes one update from `send_weights`, and returns its metadata.
 
     `into` is a module, whose tensors are overwritten in place on the current stream, or a function
     that takes an iterator of whole `(name, tensor)` pairs. `timeout` is for each wait. An error in
-    the middle, such as PeerLost, says that the weights are incomplete.
+    the middle, such as PeerLost, says that the weights are incomplete. With `borrow`, the function
+    gets views of the channel where it can, and must not write to them.
     """
     if not callable(into):
         raise InvalidArgument(
@@ -134,7 +154,9 @@ def receive_weights(
                     overwrite(into, runs, update.notes)
                 except InvalidArgument as error:
                     raise update.incomplete(error) from None
-            elif isinstance(into(_whole_tensors(runs)), (Generator, AsyncGenerator, Coroutine)):
+            elif isinstance(
+                into(_whole_tensors(runs, borrow)), (Generator, AsyncGenerator, Coroutine)
+            ):
                 raise update.incomplete(InvalidArgument(_NOT_LATER))
     except Exception:
         if update.failure is None:

@@ -79,7 +79,7 @@ class _Packer:
                 self._open is None
                 or room < min(count - start, 1)
                 or self._label_bytes + label_bytes > LABEL_BYTES
-                or room < count <= len(self._bytes) // size // 8  # Small ones are never split.
+                or room < count <= len(self._bytes) // size // 2  # So that it can be borrowed.
             ):
                 self._next_bucket()
                 continue

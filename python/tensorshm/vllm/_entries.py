@@ -120,7 +120,7 @@ class Tenancy:
         self._settle(left)
 
     @contextlib.contextmanager
-    def edit(self, name: str, *, has_room: bool) -> Iterator[dict[str, str]]:
+    def edit(self, name: str, *, has_room: bool, stream: Any = None) -> Iterator[dict[str, str]]:
         """As Follower.edit. With no room for both, the old version waits on the host."""
         left = self.follower.name
         if self.is_blank or (not has_room and str(self._device) != "cpu"):
@@ -128,7 +128,8 @@ class Tenancy:
             deadline = time.monotonic() + (0 if has_room else _LETTING_GO_SECONDS)
             while not self._tidy(left) and time.monotonic() < deadline:
                 time.sleep(0.01)
-        with self.follower.edit(name, copy=not self.is_blank, evictable=True) as metadata:
+        copy = not self.is_blank
+        with self.follower.edit(name, copy=copy, evictable=True, stream=stream) as metadata:
             yield metadata
         self._settle(left)
 

@@ -14,6 +14,7 @@ _TRANSFER = "vllm.distributed.weight_transfer"
 _RELOADING = [
     f"{_LOADERS}.reload:start_reload",
     f"{_LOADERS}.reload:finish_reload",
+    f"{_LOADERS}.reload.direct:reloads_directly",
     f"{_LOADERS}.reload.layerwise:max_layer_reload_bytes",
     f"{_LOADERS}.reload.types:WeightReloadValidator",
     f"{_LOADERS}.weight_utils:finalize_model_weights",

@@ -85,7 +85,7 @@ class OwnWeights:
 
     def update(self, load: Callable[[], object]) -> None:
         """Keeps a copy meanwhile if there is room for one."""
-        structure, ranks = Structure(self._model), Ranks.of_engine()
+        ranks = Ranks.of_engine()
         storages = {
             tensor.untyped_storage()._cdata: tensor.untyped_storage()
             for module in self._model.modules()
@@ -94,6 +94,7 @@ class OwnWeights:
         }
         weights = list(map(bytes_of, storages.values()))
         backup = self._copy_of(weights)
+        structure = Structure(self._model)  # While the GPU copies.
         is_backed_up = ranks.all(backup is not None)
         with explained(lambda: INCOMPLETE if self.is_incomplete else KEPT):
             try:

@@ -7,7 +7,6 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -178,23 +177,23 @@ class SharedWeights:
     def _rewrite(self, name: str, load: _Load, ranks: Ranks) -> None:
         tenancy, follower = self.tenancy, self.tenancy.follower
         fits = has_room(tenancy.store, self.device, follower.nbytes + self._working_bytes)
-        edit = tenancy.edit(name, has_room=fits)
-        thread = ThreadPoolExecutor(1)
-        structure = thread.submit(Structure, self._model)  # While the device copies.
-        try:
-            with contextlib.ExitStack() as stack:
-                with thread:
-                    metadata = ranks.together(lambda: stack.enter_context(edit))
+        stream = None if self.device.type == "cpu" else torch.cuda.current_stream(self.device)
+        with contextlib.ExitStack() as stack:
+            edit = tenancy.edit(name, has_room=fits, stream=stream)
+            metadata = ranks.together(lambda: stack.enter_context(edit))
+            structure = Structure(self._model)  # While the GPU copies.
+            try:
                 self._is_writable = True
                 notes = ranks.together(load)
                 metadata.update(notes or {})
                 ranks.together(self._put_back_in_place)
                 self._give_private_parts(metadata)
-        except BaseException:
-            structure.result().restore()
-            raise
-        finally:
-            self._is_writable = False
+                stack.close()
+            except BaseException:
+                structure.restore()
+                raise
+            finally:
+                self._is_writable = False
 
     def _put_back_in_place(self) -> None:
         """Reloading may have given a layer a new tensor, which neither graphs nor others see."""

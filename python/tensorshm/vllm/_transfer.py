@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from vllm.distributed.weight_transfer import base
-from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload import direct, finish_reload, start_reload
 
 from .. import Conflict, Error, InvalidArgument, NotFound, Receiver, Store, Unsupported, connect
 from ..torch import receive_weights
@@ -103,7 +103,9 @@ class TransferEngine(base.WeightTransferEngine):
 
         def load() -> str:
             start_reload(self.model)
-            receive_weights(rx, load_weights, timeout=trainer.timeout)
+            # The other way of reloading keeps a layer's tensors until it has them all.
+            borrow = direct.reloads_directly(self.model)
+            receive_weights(rx, load_weights, timeout=trainer.timeout, borrow=borrow)
             finish_reload(self.model, self.model_config, self.device)
             return digest_of(names)
 
