@@ -38,14 +38,12 @@ class Client:
         self._lasting_rig = make_rig(soak.backend)
         tensors, metadata = new_contents(self.choose, "fixed")
         self.lasting_contents = self.on_device(tensors, self._lasting_rig), metadata
-        if (
-            self.is_steady
-        ):  # This makes what a process and its driver keep, such as staging buffers.
+        if self.is_steady:  # This makes the staging buffers and the lifeline that a process keeps.
             self.store.put(
                 f"warm/{number}", bytes(32 << 20), device=self.rig.device, transient=True
             )
-            for device in "cpu", self.rig.device, "cpu":
-                self.store.move(f"warm/{number}", device, keep=True)
+            for device in self.rig.device, "cpu":
+                self.store.move(f"warm/{number}", device)
                 self.store.save(f"warm/{number}", self.folder / f"{number}.safetensors")
         self._daemon_dial = soak.daemon_dial
         self._faults = ctypes.CDLL(None)
