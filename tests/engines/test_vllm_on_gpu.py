@@ -109,8 +109,8 @@ def test_an_eager_engine_shares_with_one_that_captures_graphs(processes, checkpo
     assert processes.engine(checkpoints(), **SLEEPY).entries() == eager.entries() != [None]
 
 
-@pytest.fixture(scope="module")
-def large_model(checkpoints):
+@pytest.fixture
+def large_model(real_gpu, checkpoints):
     """3 GiB."""
     with torch.device("cuda"):
         folder = checkpoints(intermediate_size=1 << 19)
