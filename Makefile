@@ -103,7 +103,8 @@ test-versions: build-tests $(VERSIONS:%=build/%/.installed)
 		-n $(JOBS) $(VERSION_TESTS) -k "$(or $(K),not hub and not same_time)" &&) true
 
 test-vllm: build-tests build/vllm/.installed
-	build/vllm/bin/python -m pytest -q $(if $(K),-k "$(K)") -n $(JOBS) tests/engines
+	build/vllm/bin/python -m pytest -q $(if $(K),-k "$(K)") -n $(JOBS) --timeout 600 \
+		tests/engines
 
 build-released: $(BUILD_TOOLS)
 	PYTHON=$(PYTHON) scripts/build-released.sh build/released $(JOBS)

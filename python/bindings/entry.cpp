@@ -13,6 +13,48 @@ nb::list for_each_position(const TensorMap& map, const Make& make) {
   return items;
 }
 
+void bind_follower(nb::module_& module) {
+  nb::class_<Follower, TensorMap>(module, "Follower")
+      .def(
+          "refresh",
+          [](const Follower& self, double timeout) { return self.refresh(Seconds(timeout)); },
+          WithoutGil())
+      .def("switch",
+           [](const Follower& self, nb::handle name, double timeout) {
+             const std::string_view checked = to_name(name);
+             const Unlocked unlocked;
+             self.switch_to(checked, Seconds(timeout));
+           })
+      .def(
+          "edit",
+          [](const Follower& self, nb::handle name, bool copy, bool evictable,
+             std::optional<std::uintptr_t> stream) {
+            const std::string_view checked = to_name(name);
+            EditOptions options{copy, evictable};
+            if (stream) options.stream = to_stream(*stream);
+            const Unlocked unlocked;
+            self.edit(checked, options);
+          },
+          nb::arg("name").none(), nb::arg("copy"), nb::arg("evictable"), nb::arg("stream").none())
+      .def("commit",
+           [](const Follower& self, const nb::dict& pairs) {
+             const Metadata metadata = to_metadata(pairs);
+             const Unlocked unlocked;
+             self.commit(metadata);
+           })
+      .def("discard", &Follower::discard, WithoutGil())
+      .def("end_waits", &end_waits)
+      .def("sleep", &Follower::sleep, WithoutGil())
+      .def("asleep", &Follower::asleep, WithoutGil())
+      .def("name", &Follower::name)
+      .def("version", &Follower::version, WithoutGil())
+      .def("metadata",
+           [](const Follower& self) {
+             return from_metadata(without_gil([&] { return self.metadata(); }));
+           })
+      .def("stale", &Follower::stale, WithoutGil());
+}
+
 }  // namespace
 
 Tensor tensor_at(const TensorMap& map, nb::handle key) {
@@ -71,45 +113,7 @@ void bind_entry(nb::module_& module) {
            })
       .def("stale", &Entry::stale, WithoutGil());
 
-  nb::class_<Follower, TensorMap>(module, "Follower")
-      .def(
-          "refresh",
-          [](const Follower& self, double timeout) { return self.refresh(Seconds(timeout)); },
-          WithoutGil())
-      .def("switch",
-           [](const Follower& self, nb::handle name, double timeout) {
-             const std::string_view checked = to_name(name);
-             const Unlocked unlocked;
-             self.switch_to(checked, Seconds(timeout));
-           })
-      .def(
-          "edit",
-          [](const Follower& self, nb::handle name, bool copy, bool evictable,
-             std::optional<std::uintptr_t> stream) {
-            const std::string_view checked = to_name(name);
-            EditOptions options{copy, evictable};
-            if (stream) options.stream = to_stream(*stream);
-            const Unlocked unlocked;
-            self.edit(checked, options);
-          },
-          nb::arg("name").none(), nb::arg("copy"), nb::arg("evictable"), nb::arg("stream").none())
-      .def("commit",
-           [](const Follower& self, const nb::dict& pairs) {
-             const Metadata metadata = to_metadata(pairs);
-             const Unlocked unlocked;
-             self.commit(metadata);
-           })
-      .def("discard", &Follower::discard, WithoutGil())
-      .def("end_waits", &end_waits)
-      .def("sleep", &Follower::sleep, WithoutGil())
-      .def("asleep", &Follower::asleep, WithoutGil())
-      .def("name", &Follower::name)
-      .def("version", &Follower::version, WithoutGil())
-      .def("metadata",
-           [](const Follower& self) {
-             return from_metadata(without_gil([&] { return self.metadata(); }));
-           })
-      .def("stale", &Follower::stale, WithoutGil());
+  bind_follower(module);
 
   nb::class_<Draft, TensorMap>(module, "Draft")
       .def(

@@ -75,7 +75,6 @@ def serve(vllm_environment, directory, tmp_path, rig):
         yield serve
 
 
-@pytest.mark.timeout(600)
 def test_a_server_answers_the_same_after_a_kill_and_a_restart(serve, store):
     download(MODEL, *FILES)
     ordinary, first = serve(MODEL), serve(MODEL, "--load-format", "tensorshm")
@@ -89,7 +88,6 @@ def test_a_server_answers_the_same_after_a_kill_and_a_restart(serve, store):
     assert f"attached to {entry.name}" in second.log and "Loading weights took" not in second.log
 
 
-@pytest.mark.timeout(600)
 def test_a_server_tells_two_checkpoints_apart_and_takes_weights_over_http(
     serve, store, tmp_path, monkeypatch
 ):
