@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,16 @@ import pytest
 HERE = Path(__file__).parent
 
 
+def install_cpu_operators(folder):
+    shutil.copy(HERE / "cpu_ops.py", folder)
+    (info := folder / "cpu_ops-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu-ops\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\ncpu_ops = cpu_ops:register\n")
+    return folder
+
+
 @pytest.fixture(scope="session")
-def vllm_environment(request):
+def vllm_environment(request, tmp_path_factory):
     if importlib.util.find_spec("vllm") is None:
         pytest.skip("vLLM is not installed; `make test-vllm` installs it")
     from support.engines import QUIET
@@ -21,8 +30,9 @@ def vllm_environment(request):
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         if request.config.getoption("--backend") == "host":
             patch.setenv("VLLM_TARGET_DEVICE", "cpu")
-            patch.setenv("PYTHONPATH", str(HERE / "cpu_plugin"), prepend=os.pathsep)
-            patch.syspath_prepend(HERE / "cpu_plugin")
+            plugin = install_cpu_operators(tmp_path_factory.mktemp("plugin"))
+            patch.setenv("PYTHONPATH", str(plugin), prepend=os.pathsep)
+            patch.syspath_prepend(plugin)
         yield
 
 

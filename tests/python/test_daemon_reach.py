@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +62,9 @@ def test_a_keeper_that_starts_slowly_gets_the_time_and_then_has_everything(store
 
         assert eventually(successors)
     (second,) = successors()
+    # Until it runs its own program, the server waits for it in posix_spawn.
+    commands = [Path(f"/proc/{pid}/cmdline") for pid in (server, second)]
+    assert eventually(lambda: commands[0].read_bytes() != commands[1].read_bytes())
     with paused(second):
         for number in range(20):
             store.put(str(number), b"abc")
