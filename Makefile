@@ -157,7 +157,7 @@ test-gpu-models: build-tests $(DEV_TOOLS)
 	timeout 240 $(PYTEST) -n 6 tests/integrations/test_libraries.py --backend cuda || status=1; \
 	timeout 300 $(PYTEST) tests/gpu/test_large_model.py --backend cuda || status=1; exit $$status
 
-test-gpu-vllm: build-tests $(TEST_TOOLS)
+test-gpu-vllm: build-tests $(DEV_TOOLS)
 	status=0; \
 	timeout 400 $(PYTEST) -m 'not alone' -n 6 tests/engines --backend cuda || status=1; \
 	timeout 300 $(PYTEST) -m alone tests/engines --backend cuda || status=1; exit $$status

@@ -66,6 +66,12 @@ def rig(request, backend):
 
 
 @pytest.fixture
+def real_gpu(rig):
+    if not rig.is_gpu or rig.driver.is_standin:
+        pytest.skip("needs a real GPU, and --backend cuda")
+
+
+@pytest.fixture
 def directories(tmp_path_factory):
     """A function that makes some, whose daemons end with the test."""
     made = []

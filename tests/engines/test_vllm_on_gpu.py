@@ -16,11 +16,7 @@ SLEEPY = {"enable_sleep_mode": True, "kv_cache_memory_bytes": 2 * GIB}
 SHORT_BATCHES = {"max_num_batched_tokens": 256}
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 
-
-@pytest.fixture(autouse=True)
-def real_gpu(rig):
-    if not rig.is_gpu or rig.driver.is_standin:
-        pytest.skip("needs a real GPU, and --backend cuda")
+pytestmark = pytest.mark.usefixtures("real_gpu")
 
 
 def on_gpu(store):

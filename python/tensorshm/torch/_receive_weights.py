@@ -95,7 +95,7 @@ class _Update:
 
 
 class _Lender:
-    """Gives views of messages until the loader turns out to keep them, and copies from then on."""
+    """Gives views of messages, and copies for as long as the loader holds two of them."""
 
     def __init__(self) -> None:
         self._lent: list[StorageWeakRef] = []

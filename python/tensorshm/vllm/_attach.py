@@ -83,7 +83,7 @@ class Attachment:
             self.storages[key] = own.untyped_storage()
         #: The storages that the model was built with, and what has taken their place.
         self._homes: dict[int, Storage] = {}
-        self._replaced: list[Storage] = []
+        self._replaced: list[Storage] = []  # Kept, so that no id is used again.
 
     def build(
         self, create: Callable[[], torch.nn.Module], model_config: Any, device: torch.device
@@ -155,12 +155,13 @@ class Attachment:
                 self._replaced.append(built)
         view = slot.layout.view(storage)
         is_parameter = slot.kind == "parameter"
-        if own is None or own.device != view.device or (is_parameter and not _is_parameter(own)):
+        wanted = torch.nn.Parameter if is_parameter else torch.Tensor
+        if not isinstance(own, wanted) or own.device != view.device:
             return torch.nn.Parameter(view, requires_grad=False) if is_parameter else view
         if not view.is_floating_point():
             own.requires_grad_(False)
         own.data = view
-        return own  # type: ignore[no-any-return]
+        return own
 
     def _objects(self, modules: dict[str, torch.nn.Module]) -> list[Any]:
         return [
@@ -189,10 +190,6 @@ class Attachment:
             rehome(inside, self._homes)
             if kind_of(value) != kind or not set(wanted) <= set(map(tags.of, inside)):
                 raise Conflict(f"only loading the checkpoint makes {path_of(module, name)} right")
-
-
-def _is_parameter(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter)
 
 
 def _put(module: torch.nn.Module, slot: Slot, tensor: torch.Tensor) -> None:

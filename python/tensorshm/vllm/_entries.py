@@ -11,12 +11,18 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .. import Conflict, EntryInfo, Error, Follower, NotFound, Store
+from .. import Conflict, EntryInfo, Error, Follower, NotFound, Store, connect
+from ._plugin import NAME
 
 PREFIX = "vllm/"
 _MARKER = "/asleep-"
 #: How long the engines of one update may take to let go, one after the other.
 _LETTING_GO_SECONDS = 5
+
+
+def connect_for(load_config: Any) -> Store:
+    is_ours = load_config.load_format == NAME
+    return connect(load_config.model_loader_extra_config.get("directory") if is_ours else None)
 
 
 def _unneeded(store: Store, holders: int = 0) -> list[EntryInfo]:
@@ -81,7 +87,7 @@ class Tenancy:
         return not self._is_discarded and self.store.info(self.follower.name).devices == ["cpu"]
 
     def let_go(self, *, discard: bool = False) -> None:
-        """The last engine to let go frees the GPU's memory. `discard` gives up the values too."""
+        """Stops holding the memory, and marks the entry as needed unless it may `discard` it."""
         name = self.follower.name
         self._is_discarded = discard or self.is_blank
         if not self._is_discarded and not self.follower.asleep:
@@ -93,7 +99,7 @@ class Tenancy:
         self.follower.sleep()
 
     def sleep(self, *, discard: bool = False) -> None:
-        """If this raises, it is awake."""
+        """The last engine to sleep frees the GPU's memory. If this raises, it is awake."""
         try:
             self.let_go(discard=discard)
             self._tidy(self.follower.name)

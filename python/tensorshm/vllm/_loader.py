@@ -12,10 +12,10 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import DefaultModelLoader, bind_model_loader
 
-from .. import Error, InvalidArgument, NotFound, Unsupported, connect
+from .. import Error, InvalidArgument, NotFound, Unsupported
 from . import _publish
 from ._attach import Attachment, forgotten_on_failure, load_rotary_kernels
-from ._entries import Tenancy, remove_superseded
+from ._entries import Tenancy, connect_for, remove_superseded
 from ._fingerprint import Checkpoint, Fingerprint, fingerprint
 from ._log import logger
 from ._plugin import NAME
@@ -77,7 +77,7 @@ class Loader(DefaultModelLoader):
             load_config, load_format="auto", model_loader_extra_config=others
         )
         super().__init__(ordinary)
-        self._connect = functools.cache(functools.partial(connect, options.get("directory")))
+        self._connect = functools.cache(functools.partial(connect_for, load_config))
         self._recorder: Recorder | None = None
         self._sleeper: Sleeper | None = None
 

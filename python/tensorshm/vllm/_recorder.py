@@ -36,6 +36,15 @@ def _members(model: torch.nn.Module) -> dict[tuple[str, str], tuple[torch.nn.Mod
     }
 
 
+def _loadable_keys(members: dict[tuple[str, str], Any]) -> dict[int, str]:
+    """The storages that a checkpoint can fill, each by the first path to it."""
+    keys: dict[int, str] = {}
+    for at, (module, value) in members.items():
+        if is_loadable(module, at[1]) and has_storage(value):
+            keys.setdefault(storage_id(value), path_of(*at))
+    return keys
+
+
 def _text(value: Any) -> str:
     return repr(value) if is_plain(value) else kind_of(value)
 
@@ -54,12 +63,7 @@ class Recorder:
     def _note(self, model: torch.nn.Module) -> None:
         """It keeps no tensor, since loading may free them."""
         members = _members(model)
-        loadable = {
-            storage_id(value): "loadable"
-            for (_, name), (module, value) in members.items()
-            if is_loadable(module, name) and has_storage(value)
-        }
-        tags = Tags(model, loadable)
+        tags = Tags(model, dict.fromkeys(_loadable_keys(members), "loadable"))
         self._outline = outline(model)
         self._texts = {at: _text(value) for at, (_, value) in members.items()}
         self._tags = {at: set(map(tags.of, tags.inside(it))) for at, (_, it) in members.items()}
@@ -74,8 +78,11 @@ class Recorder:
                 raise Unsupported(f"some come from a second checkpoint, {source.model_or_path!r}")
         self._check_layers(model, device)
         members = _members(model)
-        keys = self._storage_keys(model, members)
+        keys = _loadable_keys(members)
         record, tags = Record(self._outline), Tags(model, keys)
+        for at, (_, value) in members.items():
+            if has_storage(value) and tags.of(value) not in self._tags.get(at, ()):
+                keys.setdefault(storage_id(value), path_of(*at))  # Loading has changed it.
         found: dict[int, torch.Tensor] = {}
         changed: list[torch.Tensor] = []
         storages: dict[str, Storage] = {}
@@ -116,19 +123,6 @@ class Recorder:
                 raise Unsupported(f"{name} is a {type(parameter).__name__}, not plain memory")
             if device.type == "cpu" and name in self._weights and parameter.numel() == 0:
                 raise Unsupported(f"vLLM's CPU kernel keeps a packed copy of {name} in its place")
-
-    def _storage_keys(self, model: torch.nn.Module, members: dict[Any, Any]) -> dict[int, str]:
-        """Of those that a checkpoint can fill, and of those that loading has changed."""
-        keys: dict[int, str] = {}
-        tensors = {at: it for at, it in members.items() if has_storage(it[1])}
-        for at, (module, tensor) in tensors.items():
-            if is_loadable(module, at[1]):
-                keys.setdefault(storage_id(tensor), path_of(*at))
-        tags = Tags(model, keys)
-        for at, (_, tensor) in tensors.items():
-            if tags.of(tensor) not in self._tags.get(at, ()):
-                keys.setdefault(storage_id(tensor), path_of(*at))
-        return keys
 
     def _shared_keys(
         self, record: Record, storages: dict[str, Storage], device: torch.device

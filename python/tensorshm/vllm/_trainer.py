@@ -88,8 +88,7 @@ class Trainer(base.TrainerWeightTransferEngine):
             collections.deque(tensors, maxlen=0)
 
     def _update(self, tensors: Iterator[tuple[str, torch.Tensor]], version: str | None) -> None:
-        metadata = self.source.metadata
-        info = UpdateInfo(self._greet(), digest_of(it.name for it in metadata))
+        info = UpdateInfo(self._greet(), digest_of(it.name for it in self.source.metadata))
         capacity = self._info.buffer_bytes
         try:
             with self._store.sender(

@@ -9,10 +9,10 @@ import torch
 from vllm.distributed.weight_transfer import base
 from vllm.model_executor.model_loader.reload import direct, finish_reload, start_reload
 
-from .. import Conflict, Error, InvalidArgument, NotFound, Receiver, Store, Unsupported, connect
+from .. import Conflict, Error, InvalidArgument, NotFound, Receiver, Store, Unsupported
 from ..torch import receive_weights
+from ._entries import connect_for
 from ._fingerprint import digest
-from ._plugin import NAME
 from ._reloading import INCOMPLETE, OwnWeights
 from ._shared_weights import SharedWeights, borrowed_by
 
@@ -36,11 +36,6 @@ class UpdateInfo(base.WeightTransferUpdateInfo):
 
 def digest_of(names: Iterable[str]) -> str:
     return digest(sorted(set(names)))
-
-
-def connect_for(load_config: Any) -> Store:
-    is_ours = load_config.load_format == NAME
-    return connect(load_config.model_loader_extra_config.get("directory") if is_ours else None)
 
 
 class TransferEngine(base.WeightTransferEngine):
