@@ -1,6 +1,6 @@
 set(library_sources "")
 foreach(folder core os protocol backend backend/host backend/gpu memory memory/pool client formats
-    tiers ipc store channel group)
+    tiers ipc store channel group cache)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   list(APPEND library_sources ${sources})
 endforeach()
@@ -17,7 +17,7 @@ target_link_libraries(tensorshm_objects PUBLIC tensorshm_internal)
 target_compile_options(tensorshm_objects PRIVATE -fno-semantic-interposition -fno-plt)
 
 set(kernel_headers core/rank_state.hpp backend/portable.hpp backend/strided.hpp backend/numbers.hpp
-  backend/batch.hpp backend/signal.hpp backend/transfer.hpp)
+  backend/batch.hpp backend/scatter.hpp backend/signal.hpp backend/transfer.hpp)
 
 if(TENSORSHM_CUDA)
   add_executable(embed_ptx ${PROJECT_SOURCE_DIR}/cmake/embed_ptx.cpp)

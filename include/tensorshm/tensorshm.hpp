@@ -1,6 +1,7 @@
 #pragma once
 
 // Everything but <tensorshm/dlpack.hpp>, which needs DLPack's own header.
+#include "tensorshm/cache.hpp"
 #include "tensorshm/channel.hpp"
 #include "tensorshm/checkpoint.hpp"
 #include "tensorshm/follower.hpp"

@@ -28,6 +28,7 @@ void bind_message(nb::module_& module);
 void bind_sender(nb::module_& module);
 void bind_receiver(nb::module_& module);
 void bind_group(nb::module_& module);
+void bind_cache(nb::module_& module);
 void bind_replica(nb::module_& module);
 
 /// Borrows the UTF-8 of a str. Throws InvalidArgument, saying `what` it should have been.

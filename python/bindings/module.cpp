@@ -96,5 +96,6 @@ NB_MODULE(_core, module) {
   bind_sender(module);
   bind_receiver(module);
   bind_group(module);
+  bind_cache(module);
   bind_replica(module);
 }

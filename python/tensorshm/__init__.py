@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from . import ipc
+from ._cache import Cache, CacheStats, CacheTransfer
 from ._core import Tensor, __version__
 from ._entry import Draft, Entry
 from ._errors import (
@@ -30,6 +31,9 @@ from ._sender import Sender
 from ._store import Store, connect
 
 __all__ = [
+    "Cache",
+    "CacheStats",
+    "CacheTransfer",
     "Closed",
     "Conflict",
     "DeviceError",

@@ -18,7 +18,7 @@ from ._arguments import (
 from ._errors import InvalidArgument
 from ._frameworks import FrameworkName, framework_named, framework_of, streams_in_use
 from ._pool import default_pool
-from ._sources import Borrowed, must_keep
+from ._sources import Borrowed, is_read_only, must_keep
 from ._worker_exit import close_at_worker_exit
 
 Reduction = Literal["sum", "min", "max"]
@@ -129,10 +129,7 @@ class Group:
         if keep and stream is None and self._gpu >= 0:
             stream = framework_of(tensors[-1]).current_stream(self._gpu)
         borrowed = Borrowed(dict(zip(_ROLES, tensors, strict=False)), stream, in_place=writes)
-        jax = sys.modules.get("jax")
-        if writes and (
-            borrowed.sources[-1].read_only or (jax and isinstance(tensors[-1], jax.Array))
-        ):
+        if writes and is_read_only(tensors[-1], borrowed.sources[-1]):
             raise InvalidArgument(
                 "the result is written in place, and the tensor is read-only; pass a writable copy"
             )

@@ -197,6 +197,12 @@ def must_keep(tensors: Iterable[Any], stream: Any) -> bool:
     return stream is not None or any(package_of(it) not in ("torch", "cupy") for it in tensors)
 
 
+def is_read_only(tensor: Any, source: _core.Source) -> bool:
+    """Whether a result must not be written to it. JAX does not say so of its arrays."""
+    jax = sys.modules.get("jax")
+    return source.read_only or (jax is not None and isinstance(tensor, jax.Array))
+
+
 def check_torch(torch: Any, tensor: Any) -> None:
     """Refuses a PyTorch tensor that has no plain memory."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

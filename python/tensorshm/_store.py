@@ -21,6 +21,7 @@ from ._arguments import (
     version_number,
     whole_number,
 )
+from ._cache import Cache
 from ._entry import Draft, Entry
 from ._errors import Conflict, FormatError, InvalidArgument
 from ._follower import Follower
@@ -291,6 +292,10 @@ class Store:
     ) -> Group:
         """Joins a group, and waits for its other ranks. `timeout` holds for each collective too."""
         return Group(self._native, name, rank, size, device, timeout)
+
+    def cache(self, name: str, *, block_bytes: int, capacity: int, device: Any = "cpu") -> Cache:
+        """Opens a cache of blocks, with room for `capacity` bytes. The first caller makes it."""
+        return Cache(self._native, name, block_bytes, capacity, _given_device(device, "cache"))
 
     def list(self, prefix: str = "") -> builtins.list[EntryInfo]:
         """The entries whose names start with `prefix`, sorted by name."""

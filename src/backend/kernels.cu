@@ -1,6 +1,7 @@
 // Embedded in the library: as PTX for CUDA, and as source for hipRTC to compile.
 
 #include "backend/batch.hpp"
+#include "backend/scatter.hpp"
 #include "backend/strided.hpp"
 
 namespace tensorshm {
@@ -53,6 +54,41 @@ extern "C" __global__ void copy_batch(const CopyBatch batch) {
   if (address % sizeof(Word16) == 0) return copy_share<Word16>(copy);
   if (address % sizeof(int) == 0) return copy_share<int>(copy);
   copy_share<char>(copy);
+}
+
+constexpr unsigned lanes = 32;
+
+// A lane asks for several words before it stores one, so a few blocks of threads fill the link.
+template <class Word>
+__device__ void copy_unit(const Scatter::Unit unit, unsigned lane) {
+  constexpr unsigned depth = 4;
+  const auto* from = reinterpret_cast<const Word*>(unit.from);
+  auto* to = reinterpret_cast<Word*>(unit.to);
+  const unsigned words = unit.bytes / sizeof(Word);
+  unsigned word = lane;
+  for (; word + (depth - 1) * lanes < words; word += depth * lanes) {
+    Word held[depth];
+    for (unsigned i = 0; i < depth; ++i) held[i] = from[word + i * lanes];
+    for (unsigned i = 0; i < depth; ++i) to[word + i * lanes] = held[i];
+  }
+  for (; word < words; word += lanes) to[word] = from[word];
+}
+
+extern "C" __global__ void scatter(const Scatter job) {
+  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;
+  const unsigned count = unit_count(job);
+  for (unsigned number = thread / lanes; number < count; number += gridDim.x * blockDim.x / lanes) {
+    const Scatter::Unit unit = unit_of(job, number);
+    const auto bits = reinterpret_cast<unsigned long long>(unit.to) |
+                      reinterpret_cast<unsigned long long>(unit.from) | unit.bytes;
+    if (bits % sizeof(Word16) == 0) {
+      copy_unit<Word16>(unit, thread % lanes);
+    } else if (bits % sizeof(int) == 0) {
+      copy_unit<int>(unit, thread % lanes);
+    } else {
+      copy_unit<char>(unit, thread % lanes);
+    }
+  }
 }
 
 }  // namespace tensorshm

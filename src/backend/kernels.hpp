@@ -2,6 +2,7 @@
 
 #include "backend/batch.hpp"
 #include "backend/memory.hpp"
+#include "backend/scatter.hpp"
 #include "backend/signal.hpp"
 #include "backend/transfer.hpp"
 
@@ -26,6 +27,8 @@ class Kernels {
                             std::uint64_t bytes) = 0;
   /// Within this device. `to` is aligned to 16 bytes.
   virtual void copy_strided(StreamRef stream, void* to, const StridedSource& from) = 0;
+  /// The tensors are this device's. An arena that is elsewhere takes few of its processors.
+  virtual void scatter(StreamRef stream, const Scatter& job, bool is_arena_here) = 0;
   /// The two kernels of groups.
   virtual void signal(StreamRef stream, const Signal& signal) = 0;
   virtual void transfer(StreamRef stream, const Transfer& job) = 0;

@@ -1,6 +1,7 @@
 #include "daemon/records.hpp"
 
 #include "core/text.hpp"
+#include "daemon/caches/records.hpp"
 #include "daemon/channels/records.hpp"
 #include "daemon/entries/records.hpp"
 #include "daemon/groups/records.hpp"
@@ -12,7 +13,7 @@ namespace {
 
 using AllRecords = decltype(std::tuple_cat(
     std::tuple<OptionsRecord, StartRecord, EndpointRecord, ReservationRecord>(), EntryRecords(),
-    ChannelRecords(), GroupRecords()));
+    ChannelRecords(), GroupRecords(), CacheRecords()));
 
 template <class T>
 HandoverFormat check_as(const Record& record) {

@@ -27,7 +27,8 @@ Service::Service(os::EventLoop& events, ReplicatedState& state, StandbyLink& sta
       connections_(events, context_.router),
       entries_(context_, connections_, standby),
       channels_(context_),
-      groups_(context_) {
+      groups_(context_),
+      caches_(context_) {
   context_.router.on(*this, &Service::status);
   context_.router.on(*this, &Service::restart);
   context_.router.on(*this, &Service::stop);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "daemon/caches/caches.hpp"
 #include "daemon/channels/channels.hpp"
 #include "daemon/entries/entries.hpp"
 #include "daemon/groups/groups.hpp"
@@ -36,6 +37,7 @@ class Service {
   Entries entries_;
   Channels channels_;
   Groups groups_;
+  Caches caches_;
   bool stop_requested_ = false;
 };
 

@@ -40,6 +40,10 @@ bool is_sealed(const Fd& fd) {
   return seals >= 0 && (seals & wanted) == wanted;
 }
 
+bool try_to_seal(const Fd& memfd) noexcept {
+  return ::fcntl(memfd.get(), F_ADD_SEALS, F_SEAL_WRITE) == 0;
+}
+
 std::string memfd_label(const Fd& fd) {
   constexpr std::string_view before = "/memfd:";
   constexpr std::string_view after = " (deleted)";

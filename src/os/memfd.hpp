@@ -16,6 +16,10 @@ Fd make_sealed_memfd(const char* label, std::string_view content);
 
 bool is_sealed(const Fd& fd);
 
+/// Seals it, unless a process has it mapped for writing or a driver has a page of it pinned. The
+/// kernel waits about 150 ms for such a pin to end.
+bool try_to_seal(const Fd& memfd) noexcept;
+
 /// What a memfd was made with; empty for any other file.
 std::string memfd_label(const Fd& fd);
 

@@ -36,15 +36,22 @@ class SharedWord {
     if (replaced) written();
     return replaced;
   }
-  void add(T amount) {
-    value_.fetch_add(amount);
+  /// Returns the old value.
+  T add(T amount) {
+    const T value = value_.fetch_add(amount);
     written();
+    return value;
   }
   /// Returns the new value.
   T set_bits(T bits) {
     const T value = value_.fetch_or(bits) | bits;
     written();
     return value;
+  }
+
+  void clear_bits(T bits) {
+    value_.fetch_and(~bits);
+    written();
   }
 
   /// For the kernel and for GPUs.

@@ -54,6 +54,8 @@ enum class Type : std::uint16_t {
   place = 27,
   park = 28,
   list_tiers = 29,
+  join_cache = 30,
+  next_cache = 31,
 };
 
 inline constexpr Type last_frozen_type = Type::room;

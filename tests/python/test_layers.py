@@ -9,8 +9,8 @@ from support.system import ROOT
 LOW = ["core", "os", "protocol"]
 DAEMON = ["daemon/failover", "daemon/memory", "daemon/server", "daemon/members"]
 CLIENT = ["backend", "memory", "client", "formats", "tiers"]
-FEATURES = ["daemon/entries", "daemon/channels", "daemon/groups"]
-SIBLINGS = ["ipc", "store", "channel", "group"]
+FEATURES = ["daemon/entries", "daemon/channels", "daemon/groups", "daemon/caches"]
+SIBLINGS = ["ipc", "store", "channel", "group", "cache"]
 
 MAY_USE = {
     **{it: (LOW + DAEMON)[:at] for at, it in enumerate(LOW + DAEMON)},

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "backend/batch.hpp"
+#include "backend/scatter.hpp"
 #include "backend/signal.hpp"
 #include "backend/transfer.hpp"
 #include "state.hpp"
@@ -136,6 +137,19 @@ void check_pinned(const void* flags) {
   if (!is_inside(state().pinned, reinterpret_cast<CUdeviceptr>(flags))) throw Fault();
 }
 
+// A kernel reaches only registered memory of the host.
+void scatter(CUcontext context, const tensorshm::Scatter& job) {
+  const auto side = [&](const char* pointer) {
+    const auto address = reinterpret_cast<CUdeviceptr>(pointer);
+    const Lock lock(state().mutex);
+    return Side{context, address, is_inside(state().pinned, address)};
+  };
+  for (unsigned number = 0; number < unit_count(job); ++number) {
+    const tensorshm::Scatter::Unit unit = unit_of(job, number);
+    move_bytes(side(unit.to), side(unit.from), unit.bytes);
+  }
+}
+
 void signal_step(CUcontext context, tensorshm::Signal signal) {
   Windows windows(context);
   windows.open(signal.steps, 0, sizeof *signal.steps, true);
@@ -169,6 +183,9 @@ std::function<void()> twin_of(std::string_view entry, CUcontext context, void** 
   }
   if (entry.starts_with(".entry copy_batch")) {
     return [=, it = *static_cast<tensorshm::CopyBatch*>(arguments[0])] { copy_batch(context, it); };
+  }
+  if (entry.starts_with(".entry scatter")) {
+    return [=, it = *static_cast<tensorshm::Scatter*>(arguments[0])] { scatter(context, it); };
   }
   const auto first = *static_cast<CUdeviceptr*>(arguments[0]);
   if (entry.starts_with(".entry write_byte")) {

@@ -47,6 +47,15 @@ class GpuKernels final : public Job<Kernels> {
            from.run_count * (from.run_bytes / from.word_bytes), arguments.data());
   }
 
+  void scatter(StreamRef stream, const Scatter& job, bool is_arena_here) override {
+    constexpr long long threads_for_unit = 32;
+    constexpr long long threads_for_link = 16 * most_threads;
+    const long long threads = unit_count(job) * threads_for_unit;
+    void* argument = const_cast<Scatter*>(&job);
+    launch(stream, Module::copies, "scatter",
+           is_arena_here ? threads : std::min(threads, threads_for_link), &argument);
+  }
+
   void signal(StreamRef stream, const Signal& signal) override {
     void* argument = const_cast<Signal*>(&signal);
     launch(stream, Module::groups, "signal_step", 1, &argument);

@@ -90,6 +90,12 @@ class HostKernels final : public Kernels {
         from, 0,
         {static_cast<std::byte*>(to), static_cast<std::size_t>(from.run_bytes * from.run_count)});
   }
+  void scatter(StreamRef stream, const Scatter& job, bool /*is_arena_here*/) override {
+    for (unsigned number = 0; number < unit_count(job); ++number) {
+      const Scatter::Unit unit = unit_of(job, number);
+      copy(stream, unit.to, unit.from, unit.bytes);
+    }
+  }
   void signal(StreamRef /*stream*/, const Signal& signal) override { send_signal(signal); }
   void transfer(StreamRef /*stream*/, const Transfer& job) override { run_transfer(job, {0, 1}); }
 };

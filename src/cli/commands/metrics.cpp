@@ -57,6 +57,7 @@ void expose_daemon(Exposition& out, const Survey& survey) {
   out.add("connections", "Open connections to the daemon.", {}, status.clients);
   out.add("entries", "Entries in the store.", {}, survey.entries.size());
   out.add("channels", "Channels in the store.", {}, survey.channels.size());
+  out.add("caches", "Block caches in the store.", {}, survey.caches.size());
   for (const DeviceMemory& memory : survey.memory) {
     std::vector labels{label("device", memory.device)};
     if (memory.sample.kind != DeviceKind::cpu) {
@@ -79,6 +80,7 @@ void expose_daemon(Exposition& out, const Survey& survey) {
                                      {"spares", memory.spare_bytes},
                                      {"old_versions", memory.old_bytes},
                                      {"channels", memory.channel_bytes},
+                                     {"caches", memory.cache_bytes},
                                      {"other", memory.other_bytes}}) {
       labels.back() = label("use", use);
       out.add("memory_bytes", "Memory that the store keeps alive.", labels, bytes);
@@ -146,6 +148,17 @@ void expose_group(Exposition& out, const protocol::GroupReport& report) {
   }
 }
 
+void expose_cache(Exposition& out, const protocol::CacheReport& report) {
+  const std::vector name{label("name", report.name)};
+  out.add("cache_blocks", "Blocks that it has.", name, report.blocks);
+  out.add("cache_capacity_blocks", "Blocks that it has room for.", name, report.capacity_blocks);
+  out.add("cache_block_bytes", "The size of a block.", name, report.block_bytes);
+  out.add("cache_holders", "How many times it is open.", name, report.members.size());
+  out.add("cache_hits_total", "Keys that were found.", name, report.hits);
+  out.add("cache_misses_total", "Keys that were not found.", name, report.misses);
+  out.add("cache_evictions_total", "Blocks that have given way.", name, report.evictions);
+}
+
 }  // namespace
 
 int run_metrics(const Arguments& arguments) {
@@ -164,6 +177,7 @@ int run_metrics(const Arguments& arguments) {
     for (const ListedVersion& listed : survey->old_versions) expose_version(out, listed);
     for (const ListedChannel& listed : survey->channels) expose_channel(out, listed.report);
     for (const protocol::GroupReport& report : survey->groups) expose_group(out, report);
+    for (const protocol::CacheReport& report : survey->caches) expose_cache(out, report);
   }
   out.print();
   return 0;

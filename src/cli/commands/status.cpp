@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include "cli/commands/commands.hpp"
+#include "cli/terminal/cache_table.hpp"
 #include "cli/terminal/output.hpp"
 #include "client/account.hpp"
 
@@ -42,10 +43,12 @@ int run_status(const Arguments& arguments) {
   const std::string directory = client.directory();
   protocol::Status::Reply status;
   protocol::Usage::Reply usage;
+  std::size_t caches = 0;
   try {
     client.warm_up();
     status = client.call(protocol::Status{}).body;
     usage = ask_usage(client).value_or(usage);
+    caches = list_caches(client, "").size();
   } catch (const NotFound&) {
     if (!arguments.json) throw;
     print_json({{"running", false}, {"directory", directory}, {"pids", Json::array()}});
@@ -61,6 +64,7 @@ int run_status(const Arguments& arguments) {
                 {"nbytes", status.nbytes},
                 {"channels", status.channels},
                 {"groups", status.groups},
+                {"caches", caches},
                 {"connections", status.clients},
                 {"memory", memory_as_json(usage)},
                 {"gpu_limit_bytes", or_null(usage.limit_of_each_gpu)},
@@ -74,6 +78,7 @@ int run_status(const Arguments& arguments) {
       {"entries", fmt::format("{} ({})", status.entries, format_bytes(status.nbytes))},
       {"channels", std::to_string(status.channels)},
       {"groups", std::to_string(status.groups)},
+      {"caches", std::to_string(caches)},
       {"connections", std::to_string(status.clients)}};
   add_memory_rows(usage, rows);
   print_table(rows);

@@ -73,6 +73,20 @@ FittedTable rank_table(const std::vector<protocol::GroupReport>& groups) {
   return table;
 }
 
+FittedTable hit_table(const std::vector<protocol::CacheReport>& caches) {
+  using enum FittedTable::Kind;
+  FittedTable table{{{"CACHE", name},
+                     {"BLOCKS", number, 2},
+                     {"SIZE", number, 1},
+                     {"HIT RATE"},
+                     {"EVICTIONS", number, 4},
+                     {"DEVICE", text, 5},
+                     {"HOLDERS", text, 3}}};
+  const std::vector<Row> rows = caches_as_rows(caches);
+  table.rows.assign(rows.begin() + 1, rows.end());
+  return table;
+}
+
 /// Gives each section the lines that it wants, or else an equal share of what the shorter leave.
 std::vector<std::size_t> share_lines(const std::vector<std::size_t>& wanted, std::size_t left) {
   std::vector<std::size_t> given(wanted.size());
@@ -96,7 +110,8 @@ Lines draw_frame(const Survey& survey, const std::string& directory, ScreenSize 
                                    up / 60 % 60, up % 60, survey.status.clients, directory),
                        size.columns)};
   std::vector tables{version_table(survey.entries, true), version_table(survey.old_versions, false),
-                     rate_table(survey.channels), rank_table(survey.groups)};
+                     rate_table(survey.channels), rank_table(survey.groups),
+                     hit_table(survey.caches)};
   std::erase_if(tables, [](const FittedTable& table) { return table.rows.empty(); });
   std::vector wanted{survey.memory.size() + 2};
   for (const FittedTable& table : tables) wanted.push_back(table.rows.size() + 2);

@@ -21,10 +21,11 @@ struct BarPart {
   int colour;
   bool is_always_shown = true;
 };
-constexpr std::array<BarPart, 5> bar_parts{{{&DeviceMemory::entry_bytes, "ENTRIES", '#', 32},
+constexpr std::array<BarPart, 6> bar_parts{{{&DeviceMemory::entry_bytes, "ENTRIES", '#', 32},
                                             {&DeviceMemory::spare_bytes, "SPARES", '~', 34, false},
                                             {&DeviceMemory::old_bytes, "OLD", '!', 31},
                                             {&DeviceMemory::channel_bytes, "CHANNELS", '=', 36},
+                                            {&DeviceMemory::cache_bytes, "CACHES", '%', 35, false},
                                             {&DeviceMemory::other_bytes, "OTHER", '+', 33, false}}};
 
 /// All of the device's memory, or 0 if that is not known.

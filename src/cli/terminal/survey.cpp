@@ -43,6 +43,8 @@ std::vector<DeviceMemory> add_up_memory(const Survey& survey, const protocol::Us
       device_with(region).channel_bytes += region.bytes;
     }
   }
+  for (const protocol::CacheReport& cache : survey.caches)
+    device_with(cache.arena).cache_bytes += cache.arena.bytes;
   for (const protocol::DeviceUsage& account : usage.devices) {
     DeviceMemory& device = device_with({.kind = account.kind, .device_uuid = account.device_uuid});
     device.other_bytes = account.used_bytes - std::min(account.used_bytes, device.counted_bytes());
@@ -62,6 +64,7 @@ Survey take_survey(const Store& store, std::vector<ListedChannel> channels) {
   survey.status = detail::Client::of(store)->call(protocol::Status{}).body;
   survey.channels = std::move(channels);
   survey.groups = list_reports<protocol::NextGroup>(*detail::Client::of(store), "");
+  survey.caches = list_caches(*detail::Client::of(store), "");
   for (ListedVersion& listed : list_versions(store, "")) {
     (listed.current ? survey.entries : survey.old_versions).push_back(std::move(listed));
   }

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/terminal/cache_table.hpp"
 #include "cli/terminal/channel_table.hpp"
 #include "protocol/group_messages.hpp"
 #include "protocol/memory_messages.hpp"
@@ -19,6 +20,7 @@ struct DeviceMemory {
   std::uint64_t spare_bytes = 0;
   std::uint64_t old_bytes = 0;
   std::uint64_t channel_bytes = 0;
+  std::uint64_t cache_bytes = 0;
   /// What only the daemon's account knows of: drafts, groups, rings that only receivers keep, and
   /// overhead.
   std::uint64_t other_bytes = 0;
@@ -27,7 +29,7 @@ struct DeviceMemory {
   protocol::DeviceUsage account{};
 
   std::uint64_t used_bytes() const {
-    return entry_bytes + spare_bytes + old_bytes + channel_bytes + other_bytes;
+    return entry_bytes + spare_bytes + old_bytes + channel_bytes + cache_bytes + other_bytes;
   }
   std::uint64_t counted_bytes() const { return used_bytes() - foreign_bytes; }
 };
@@ -39,6 +41,7 @@ struct Survey {
   std::vector<ListedVersion> old_versions;
   std::vector<ListedChannel> channels;
   std::vector<protocol::GroupReport> groups;
+  std::vector<protocol::CacheReport> caches;
   std::vector<DeviceMemory> memory;  ///< The host first, even with nothing on it.
 };
 

@@ -95,7 +95,7 @@ class Registry : public NameOwner {
   /// Answers a request for the first report after a name.
   template <class Next>
   void next_report(Call& call, const Next& request) {
-    typename Next::Reply report;
+    std::optional<decltype(std::declval<T>().report())> report;
     for (std::string after = request.after; !report;) {
       const auto next =
           after < request.prefix ? all_.lower_bound(request.prefix) : all_.upper_bound(after);
@@ -103,7 +103,7 @@ class Registry : public NameOwner {
       after = next->first;
       if (const T* found = settle(after)) report = found->report();
     }
-    call.session.reply(report);
+    call.session.reply(typename Next::Reply{std::move(report)});
   }
 
  private:

@@ -48,9 +48,10 @@ class Roster {
   }
 
   /// Does nothing if a member has that key already.
-  void admit(const Joined& joined, os::Fd liveness_pipe) {
-    if (!members_.contains(joined.key()))
-      save(watch(joined, {os::share(std::move(liveness_pipe))}));
+  void admit(const Joined& joined, os::Fd liveness_pipe, std::vector<os::SharedFd> other_fds = {}) {
+    if (members_.contains(joined.key())) return;
+    other_fds.insert(other_fds.begin(), os::share(std::move(liveness_pipe)));
+    save(watch(joined, other_fds));
   }
   /// After a change to the member.
   void save(const Member& member) {
