@@ -36,10 +36,10 @@ whole := 7.1
 whole_TESTS := tests/conformance
 no-stream-writes := 6.4 stream-writes
 no-stream-writes_TESTS := $(patsubst %,tests/conformance/test_%.py,\
-	fallbacks doctor channel_ordering groups)
+	fallbacks doctor channel_ordering groups cache_ordering)
 no-export := 5.2 export
 no-export_TESTS := $(patsubst %,tests/conformance/test_%.py,\
-	fallbacks doctor raw_handles entries sharing)
+	fallbacks doctor raw_handles entries sharing caches)
 # The oldest and the newest PyTorch and transformers that work, each pair in an environment.
 VERSIONS := oldest newest
 VERSION_TESTS := $(patsubst %,tests/python/test_%.py,\

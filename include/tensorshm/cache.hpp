@@ -56,8 +56,8 @@ class TENSORSHM_API CacheTransfer {
 /// Otherwise it has finished when the call returns. Bad input throws InvalidArgument, and changes
 /// nothing.
 ///
-/// Thread-safe. Copies are the same member, which a normal exit closes. Calls throw Closed in a
-/// forked child, and once the name has been removed.
+/// Thread-safe. Copies are the same member. A normal exit waits for its transfers. Calls throw
+/// Closed in a forked child, and once the name has been removed.
 class TENSORSHM_API Cache {
  public:
   using Keys = std::span<const std::string_view>;

@@ -3,7 +3,6 @@
 #include "cache/core.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
-#include "os/exit.hpp"
 
 namespace tensorshm {
 namespace {
@@ -64,14 +63,12 @@ CacheTransfer CacheCore::start(cache::Direction direction, StreamRef stream, Cac
                           keys.size(), indices.size());
   }
   const cache::Rows rows(direction, tensors, indices, block_bytes_);
-  CacheTransfer transfer(open->start({direction, stream, keys, rows, std::move(owner)}));
-  os::ClosedAtExit<CacheCore>::arm(transfer.state_->mark.has_value());
-  return transfer;
+  return CacheTransfer(open->start({direction, stream, keys, rows, std::move(owner)}));
 }
 
 void CacheCore::close() {
   if (inherited()) return;
-  if (const std::shared_ptr<cache::Session> session = take_session()) session->finish();
+  if (const std::shared_ptr<cache::Session> session = take_session()) session->close();
 }
 
 std::size_t CacheTransfer::count() const noexcept { return state_->held.blocks.size(); }
@@ -88,9 +85,7 @@ void CacheTransfer::wait(Seconds timeout) const {
 Cache::Cache(const Store& store, std::string_view name, const CacheOptions& options)
     : core_(new CacheCore(store, name, options), [](CacheCore* last) {
         if (!last->inherited()) delete last;
-      }) {
-  os::ClosedAtExit<CacheCore>::add(core_, device().is_gpu());
-}
+      }) {}
 
 std::size_t Cache::match(Keys keys) const {
   const std::shared_ptr<cache::Session> session = core_->session();

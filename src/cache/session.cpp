@@ -4,6 +4,7 @@
 
 #include "backend/devices.hpp"
 #include "core/fail.hpp"
+#include "os/exit.hpp"
 #include "os/process.hpp"
 
 namespace tensorshm {
@@ -106,6 +107,7 @@ void Session::hold_blocks(const Request& request, const State::Queue& queue,
   if (queue && !is_watched_) {
     os::start_thread("tensorshm-cache", [self = shared_from_this()] { self->watch(); }).detach();
     is_watched_ = true;
+    os::ClosedAtExit<Session>::add(shared_from_this(), true);
   }
   note_activity(queue ? CacheActivity::on_gpu : CacheActivity::on_host);
   protocol::Ticket& ticket = state->held.ticket;
@@ -162,7 +164,8 @@ void Session::release_finished(const Lock& /*lock*/) {
   });
 }
 
-void Session::finish() {
+void Session::close() {
+  stop();
   Lock lock(mutex_);
   const auto all = pending_;
   lock.unlock();

@@ -59,10 +59,10 @@ class Session : public std::enable_shared_from_this<Session> {
 
   /// Lets go of what finished transfers held.
   void release_finished();
-  /// Waits for those that are queued by now, unless their GPU has failed.
-  void finish();
   /// Its thread ends with the last transfer.
   void stop();
+  /// The same, and it waits for those that are queued by now, unless their GPU has failed.
+  void close();
 
  private:
   using State = detail::TransferState;

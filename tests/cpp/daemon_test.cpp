@@ -142,7 +142,7 @@ TEST_F(StoreTest, TruncatedOversizedAndRandomMessagesGetATypedError) {
       if (greeted) client.greet();
       const bool may_be_a_later_request =
           greeted && packet.size() >= 6 && packet.size() <= os::max_packet_bytes &&
-          protocol::decode_header(packet).type > protocol::Type::list_tiers;
+          protocol::decode_header(packet).type > protocol::Type::next_cache;
       EXPECT_EQ(protocol::decode_body<protocol::Failure>(client.ask(packet).bytes).code,
                 may_be_a_later_request ? ErrorCode::unsupported : ErrorCode::format);
     }

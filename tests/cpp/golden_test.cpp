@@ -1,6 +1,7 @@
 // The bytes that processes of different releases share.
 
 #include "golden.hpp"
+#include "cache/blocks.hpp"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
@@ -194,6 +195,34 @@ TEST(Golden, EveryWordOfAGroupLiesWhereItIsRecorded) {
       Encoder::of(reinterpret_cast<std::byte*>(&control.failure_word) - memory.bytes().data(),
                   control.failure_word.load());
   expect_golden("group", first_group_layout, ours);
+}
+
+TEST(Golden, EveryWordOfACacheLiesWhereItIsRecorded) {
+  using namespace protocol;
+  constexpr std::uint32_t blocks = 5;
+  constexpr std::uint8_t member = 0xC1;
+  const os::SharedMemory memory(os::make_memfd("index", CacheIndex::size_bytes(blocks)),
+                                CacheIndex::size_bytes(blocks));
+  const CacheIndex index(memory.bytes(), blocks);
+  cache::Blocks own(index, 0x5EED, member);
+  const std::string longest = std::string(63, 'k') + "!";
+  const std::array<std::string_view, 4> keys{"short", "between two words", longest, "absent"};
+  cache::Held written{.ticket = {0x102, 0x103}};
+  own.reserve(std::span(keys).first(3), {}, written);
+  index.flag(member, written.ticket).store(written.ticket.value);
+  own.match(keys);
+  cache::Held read;
+  own.pin(std::span(keys).first(1), read);
+  index.note_freed(4);
+  index.header().activity[member].store(CacheActivity::on_gpu);
+  index.header().removed.store(0x51);
+  index.header().evictions.store(0x52);
+  using P = BlockPhase;
+  GoldenRecords ours{
+      {"enum.Phase", Encoder::of(P::free, P::claimed, P::writing, P::ready, P::discarded)},
+      {"index.size", Encoder::of(memory.bytes().size(), CacheIndex::probe_slots)}};
+  record_lines(ours, "index", memory.bytes());
+  expect_golden("cache", first_cache_layout, ours);
 }
 
 }  // namespace tensorshm::test

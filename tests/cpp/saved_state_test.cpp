@@ -4,6 +4,7 @@
 
 #include "core/hash.hpp"
 #include "core/text.hpp"
+#include "daemon/caches/records.hpp"
 #include "daemon/channels/channel.hpp"
 #include "daemon/groups/group.hpp"
 #include "daemon/records.hpp"
@@ -258,14 +259,22 @@ TEST(Golden, AddedRecordsAreWrittenAsRecordedAndNeedTheSecondFormat) {
                                           .device_uuid = counting_from(0x70),
                                           .entries = 0x71,
                                           .spares = 0x72};
-  GoldenRecords golden = expect_golden("ledger", 2,
-                                       {{"reservation/", daemon::encode_record(reservation)},
-                                        {"reservation/copy", daemon::encode_record(for_copy)},
-                                        {"entry/tiered", daemon::encode_record(tiered)},
-                                        {"evictions/", daemon::encode_record(evictions)},
-                                        {"removed/", daemon::encode_record(removed)}});
+  const daemon::CacheRecord cache{.id = counting_from(0x80), .block_bytes = 0x81, .blocks = 0x82};
+  const daemon::CacheMemberRecord member{0x91, counting_from(0x90), {{0x92, "python"}}};
+  GoldenRecords golden =
+      expect_golden("ledger", 2,
+                    {{"reservation/", daemon::encode_record(reservation)},
+                     {"reservation/copy", daemon::encode_record(for_copy)},
+                     {"entry/tiered", daemon::encode_record(tiered)},
+                     {"evictions/", daemon::encode_record(evictions)},
+                     {"cache/", daemon::encode_record(cache)},
+                     {"arena/", daemon::encode_record(daemon::ArenaRecord{region})},
+                     {"cache-member/", daemon::encode_record(member)},
+                     {"removed/", daemon::encode_record(removed)}});
+  std::map<std::string, int> fd_counts{
+      {"reservation", 1}, {"cache", 1}, {"arena", 1}, {"cache-member", 2}};
   for (const auto& [key, bytes] : golden) {
-    const std::vector fds(key.starts_with("reservation/") ? 1 : 0,
+    const std::vector fds(fd_counts[key.substr(0, key.find('/'))],
                           os::share(os::make_memfd("golden", 1)));
     EXPECT_EQ(daemon::check_records({{key, {bytes, fds}}}), daemon::HandoverFormat::any_records);
   }

@@ -3,6 +3,7 @@
 #include <iterator>
 
 #include "core/layout.hpp"
+#include "protocol/cache_messages.hpp"
 #include "protocol/channel_messages.hpp"
 #include "protocol/frame.hpp"
 #include "protocol/group_messages.hpp"
@@ -223,6 +224,16 @@ std::vector<SampleMessage> samples_of(protocol::Type type) {  // NOLINT(*-functi
     case Type::list_tiers:
       return round_trip("list_tiers", ListTiers{{.prefix = "e"}},
                         {.page = {}, .tiers = {sample_tier()}});
+    case Type::join_cache:
+      return round_trip("join_cache",
+                        JoinCache{.name = "cache",
+                                  .member = id,
+                                  .shape = {2, 3, DeviceKind::cuda, counting_from(0x20)},
+                                  .arena = sample_region()},
+                        {.arena = sample_region(), .member = 4});
+    case Type::next_cache:
+      return round_trip("next_cache", NextCache{.prefix = "c", .after = "before"},
+                        {CacheReport{"cache", sample_region(), 2, 3, 4, 5, 6, 7, {{8, "python"}}}});
     case Type::get_held:
       return round_trip("get_held", GetHeld{.name = "entry", .id = id},
                         {.found = {.version = 2, .id = id, .latest = 3, .moves = 4}});

@@ -25,6 +25,7 @@ class Seat(ctypes.Structure):
         ("gpu_bytes", ctypes.c_int64),
         ("done", ctypes.c_int64 * 32),
         ("messages", ctypes.c_int64),
+        ("blocks", ctypes.c_int64),
         ("refused", ctypes.c_int64),
         ("over_limit", ctypes.c_int64),
     )

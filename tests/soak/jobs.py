@@ -8,6 +8,8 @@ import time
 import numpy as np
 
 import tensorshm
+from support import caches
+from support.rigs import HostRig
 
 from .data import check, new_contents, specs_of, words
 
@@ -72,7 +74,7 @@ def get_or_create(me):
 
 @job
 def remove(me):
-    name = me.choose.choice([me.name()] * 8 + ["queue", "broadcast"])
+    name = me.choose.choice([me.name()] * 8 + ["queue", "broadcast", f"cache/{me.device()}"])
     me.store.remove(name, wait=me.choose.choice([0, 0.01]))
 
 
@@ -245,5 +247,20 @@ def group(me):
             assert np.array_equal(theirs, sum(parts)), "all_reduce is wrong"
 
 
+@job
+def cache(me):
+    device = me.device()
+    with caches.open_cache(me.store, 24, device, f"cache/{device}") as blocks:
+        for _ in range(me.choose.randrange(12)):
+            first = me.choose.randrange(8) * 6
+            numbers = range(first, first + me.choose.randint(1, 6))
+            rig = me.choose.choice([me.rig, me.rig, HostRig()])
+            if me.choose.random() < 0.5:
+                caches.start_put(blocks, rig, numbers)
+            me.seat.blocks += caches.get(blocks, rig, numbers)
+        if me.choose.random() < 0.05:
+            blocks.clear()
+
+
 #: Jobs that need company.
-SOCIAL = [queue, broadcast, group]
+SOCIAL = [queue, broadcast, group, cache]

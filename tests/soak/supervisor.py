@@ -81,7 +81,9 @@ class Soak:
     def progress(self):
         seats = self.board.seats
         jobs = {job.__name__: sum(it.done[i] for it in seats) for i, job in enumerate(JOBS)}
-        return jobs | {"messages": sum(it.messages for it in seats)}
+        return jobs | {
+            it: sum(getattr(seat, it) for seat in seats) for it in ("messages", "blocks")
+        }
 
     def evictions(self):
         lines = cli(self.directory, "metrics").stdout.splitlines()

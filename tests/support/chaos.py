@@ -50,7 +50,7 @@ def _receive(store, rig, mode, number, log):
                 rig.fill(message.tensor, 0, stream, wait=False)
 
 
-def _start(role, *arguments):
+def start_forked(role, *arguments):
     if pid := os.fork():
         return pid
     try:
@@ -82,7 +82,7 @@ def run(store, rig, mode, kills):
     with tempfile.TemporaryFile("a+b") as log:
 
         def start(role, number):
-            return _start(role, store, rig, mode, number, log.fileno())
+            return start_forked(role, store, rig, mode, number, log.fileno())
 
         def goes_on():
             # More than every ring can have had in it, so senders have got their space back.

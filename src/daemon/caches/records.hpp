@@ -34,7 +34,7 @@ struct ArenaRecord {
 
 /// Its descriptors are its liveness pipe and its witness.
 struct CacheMemberRecord {
-  static constexpr const char* prefix = "cache member/";
+  static constexpr const char* prefix = "cache-member/";
   static constexpr bool is_added = true;
   std::uint8_t number = 0;
   Id request{};
