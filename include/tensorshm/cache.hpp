@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -11,8 +12,8 @@ namespace tensorshm {
 
 struct CacheOptions {
   std::uint64_t block_bytes = 0;
-  /// It holds as many whole blocks as fit.
-  std::uint64_t capacity_bytes = 0;
+  /// It holds as many whole blocks as fit. Unset takes a cache as it is, or throws NotFound.
+  std::optional<std::uint64_t> capacity_bytes{};
   Device device = Device::cpu();
 };
 

@@ -3,6 +3,7 @@
 #include "bindings.hpp"
 #include "cache/core.hpp"
 #include "core/fail.hpp"
+#include "core/limits.hpp"
 
 namespace tensorshm::python {
 namespace {
@@ -54,6 +55,8 @@ CacheTransfer start_transfer(const Cache& self, bool is_put, std::uintptr_t stre
 }  // namespace
 
 void bind_cache(nb::module_& module) {
+  module.def("parse_size",
+             [](nb::handle size) { return parse_size(std::string(text(size, "a size"))); });
   nb::class_<CacheTransfer>(module, "CacheTransfer")
       .def_prop_ro("count", &CacheTransfer::count)
       .def("ready", &CacheTransfer::ready, WithoutGil())
@@ -64,12 +67,12 @@ void bind_cache(nb::module_& module) {
       .def(
           "__init__",
           [](Cache* self, const Store& store, nb::handle name, std::uint64_t block_bytes,
-             std::uint64_t capacity, std::string_view device) {
+             std::optional<std::uint64_t> capacity, std::string_view device) {
             const std::string_view checked = to_name(name);
             const Unlocked unlocked;
             new (self) Cache(store, checked, {block_bytes, capacity, parse_device(device)});
           },
-          "store"_a, "name"_a.none(), "block_bytes"_a, "capacity"_a, "device"_a)
+          "store"_a, "name"_a.none(), "block_bytes"_a, "capacity"_a.none(), "device"_a)
       .def("device", [](const Cache& self) { return to_string(self.device()); })
       // It keeps the GIL, which would take longer to get back than the lookup does.
       .def("match",

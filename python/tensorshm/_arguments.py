@@ -48,6 +48,13 @@ def whole_number(value: Any, meaning: str, below: int = 2**63) -> int:
     raise InvalidArgument(f"{meaning}, not {value!r}{hint}")
 
 
+def byte_count(size: int | str, what: str) -> int:
+    """`size` may be text, as in "24GiB"."""
+    if isinstance(size, str):
+        return _core.parse_size(size)
+    return whole_number(size, f"{what} must be a number of bytes")
+
+
 def version_number(version: int | None) -> int | None:
     return None if version is None else whole_number(version, "if_version must be a version or 0")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from . import _core
-from ._arguments import gpu_index, seconds, whole_number
+from ._arguments import byte_count, gpu_index, seconds
 from ._errors import InvalidArgument
 from ._sources import Borrowed, is_read_only, must_keep
 from ._worker_exit import close_at_worker_exit
@@ -53,14 +53,19 @@ class Cache:
     """
 
     def __init__(
-        self, store: _core.Store, name: str, block_bytes: int, capacity: int, device: str
+        self,
+        store: _core.Store,
+        name: str,
+        block_bytes: int,
+        capacity: int | str | None,
+        device: str,
     ) -> None:
         self._name = name
         self._native = _core.Cache(
             store,
             name,
-            whole_number(block_bytes, "block_bytes must be a number of bytes"),
-            whole_number(capacity, "capacity must be a number of bytes"),
+            byte_count(block_bytes, "block_bytes"),
+            None if capacity is None else byte_count(capacity, "capacity"),
             device,
         )
         self._device = self._native.device()

@@ -309,6 +309,8 @@ class Receiver:
     def close(self) -> None:
         """Messages that were received stay valid. Waits in progress raise Closed."""
 
+def parse_size(size: str, /) -> int: ...
+
 class CacheTransfer:
     @property
     def count(self) -> int: ...
@@ -317,7 +319,7 @@ class CacheTransfer:
 
 class Cache:
     def __init__(
-        self, store: Store, name: str, block_bytes: int, capacity: int, device: str
+        self, store: Store, name: str, block_bytes: int, capacity: int | None, device: str
     ) -> None: ...
     def device(self) -> str: ...
     def match(self, keys: list[bytes], /) -> int: ...

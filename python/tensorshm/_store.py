@@ -293,8 +293,13 @@ class Store:
         """Joins a group, and waits for its other ranks. `timeout` holds for each collective too."""
         return Group(self._native, name, rank, size, device, timeout)
 
-    def cache(self, name: str, *, block_bytes: int, capacity: int, device: Any = "cpu") -> Cache:
-        """Opens a cache of blocks, with room for `capacity` bytes. The first caller makes it."""
+    def cache(
+        self, name: str, *, block_bytes: int, capacity: int | str | None, device: Any = "cpu"
+    ) -> Cache:
+        """Opens a cache of blocks, with room for `capacity` bytes. The first caller makes it.
+
+        With a `capacity` of None, it takes the cache as it is, or raises NotFound.
+        """
         return Cache(self._native, name, block_bytes, capacity, _given_device(device, "cache"))
 
     def list(self, prefix: str = "") -> builtins.list[EntryInfo]:

@@ -23,11 +23,11 @@ protocol::CacheShape shape_of(const CacheOptions& options) {
     fail<InvalidArgument>("a block must have from 1 byte to {}, not {} bytes",
                           format_bytes(protocol::max_cache_block_bytes), block_bytes);
   }
-  const std::uint64_t blocks = capacity_bytes / block_bytes;
-  if (blocks == 0) {
+  const std::uint64_t blocks = capacity_bytes.value_or(0) / block_bytes;
+  if (capacity_bytes && blocks == 0) {
     fail<InvalidArgument>(
         "a capacity of {} bytes is below one block of {} bytes; the capacity counts bytes",
-        capacity_bytes, block_bytes);
+        *capacity_bytes, block_bytes);
   }
   if (blocks > protocol::max_cache_blocks) {
     fail<InvalidArgument>("{} blocks are more than the limit of {} in a cache; use larger blocks",
@@ -147,11 +147,13 @@ Member::Member(const Store& store, const std::string& name, const CacheOptions& 
 
   Response<protocol::JoinCache> joined = join({});
   if (!joined.body.arena) {
-    const std::optional<Claim> turn = take_turn(store, name, options.capacity_bytes);
+    if (!options.capacity_bytes)
+      fail<NotFound>("there is no cache {}; give a capacity to make it", quote(name));
+    const std::optional<Claim> turn = take_turn(store, name, *options.capacity_bytes);
     joined = join({});
     const auto context = [&] {
       return fmt::format("cannot make cache {} of {}", quote(name),
-                         format_bytes(options.capacity_bytes));
+                         format_bytes(*options.capacity_bytes));
     };
     if (!joined.body.arena) joined = in_context(context, make);
   }
@@ -159,6 +161,7 @@ Member::Member(const Store& store, const std::string& name, const CacheOptions& 
   if (!arena || joined.fds.size() != 1 + arena->segment_count())
     fail<FormatError>("the daemon's reply lacks the cache");
   liveness_pipe.watched = {};
+  request.shape.blocks = joined.body.blocks;
   number = joined.body.member;
   std::memcpy(&seed, arena->id.data(), sizeof seed);
   memory = released_after_work(

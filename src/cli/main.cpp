@@ -4,6 +4,7 @@
 #include "cli/commands/commands.hpp"
 #include "cli/commands/limit_option.hpp"
 #include "cli/terminal/output.hpp"
+#include "core/limits.hpp"
 #include "os/system_error.hpp"
 
 namespace tensorshm::cli {

@@ -1,10 +1,32 @@
 #include "core/limits.hpp"
 
+#include <cmath>
+#include <cstdlib>
+
 #include "core/fail.hpp"
 #include "core/rank_state.hpp"
 #include "core/text.hpp"
 
 namespace tensorshm {
+
+std::uint64_t parse_size(const std::string& text) {
+  char* end = nullptr;
+  double bytes = std::strtod(text.c_str(), &end);
+  std::string unit = end + std::string_view(end).starts_with(' ');
+  for (char& letter : unit)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  if (unit.ends_with('b')) unit.pop_back();
+  if (const std::size_t power =
+          unit.empty() ? std::string::npos : std::string_view("kmgt").find(unit[0]);
+      power != std::string::npos && (unit.size() == 1 || unit.substr(1) == "i")) {
+    bytes *= std::pow(unit.size() == 1 ? 1000 : 1024, power + 1);
+    unit.clear();
+  }
+  if (end == text.c_str() || !unit.empty() || !(bytes >= 0 && bytes <= max_memory_bytes)) {
+    fail<InvalidArgument>("{} is no size; write it as in 512MiB, 40GiB or 1.5GB", quote(text));
+  }
+  return static_cast<std::uint64_t>(bytes);
+}
 
 void check_name(std::string_view name) {
   if (name.empty()) fail<InvalidArgument>("a name cannot be empty");

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "tensorshm/metadata.hpp"
@@ -17,6 +18,9 @@ inline constexpr std::size_t max_metadata_bytes = 16 << 20;
 inline constexpr std::size_t max_message_metadata_bytes = 64 << 10;
 /// Far beyond any machine, and small enough that sums of sizes cannot overflow.
 inline constexpr std::uint64_t max_memory_bytes = std::uint64_t{1} << 60;
+
+/// As in Kubernetes: G and GB are powers of ten, Gi and GiB powers of two. Throws InvalidArgument.
+TENSORSHM_API std::uint64_t parse_size(const std::string& text);
 
 // Each throws InvalidArgument.
 void check_name(std::string_view name);

@@ -13,7 +13,7 @@ inline constexpr std::string_view caches_feature = "block caches";
 struct CacheShape {
   static constexpr bool extensible = true;
   std::uint64_t block_bytes = 0;
-  std::uint32_t blocks = 0;
+  std::uint32_t blocks = 0;  ///< Zero takes as many as the cache has.
   DeviceKind kind = DeviceKind::cpu;
   Id device_uuid{};
   friend bool operator==(const CacheShape&, const CacheShape&) = default;
@@ -35,8 +35,9 @@ struct JoinCache {
   struct Reply {
     static constexpr bool extensible = true;
     std::optional<Region> arena{};  ///< Unset if there is no such cache.
+    std::uint32_t blocks = 0;
     std::uint8_t member = 0;
-    static auto fields(auto& self) { return std::tie(self.arena, self.member); }
+    static auto fields(auto& self) { return std::tie(self.arena, self.blocks, self.member); }
   };
   std::uint32_t layout = first_cache_layout;
   std::string name{};

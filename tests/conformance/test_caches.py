@@ -138,6 +138,8 @@ def test_bad_input_is_refused_with_its_cause_and_changes_nothing(store):
         (1 << 40, 1 << 41, tensorshm.InvalidArgument, "a block must have from 1 byte"),
         (1, 1 << 40, tensorshm.InvalidArgument, "more than the limit of 16777216"),
         (16, 1e9, tensorshm.InvalidArgument, "write it as an int"),
+        (16, "lots", tensorshm.InvalidArgument, "'lots' is no size"),
+        (16, None, tensorshm.NotFound, "there is no cache 'kv'; give a capacity"),
         (1 << 30, 1 << 50, tensorshm.OutOfMemory, "cannot make cache 'kv' of"),
     ],
 )
@@ -162,8 +164,8 @@ def test_a_cache_has_its_name_until_it_is_removed(store, rig):
         open_cache(store, name="entry")
     assert "holds 1 " in cli(store.directory, "stop", status=1).stderr
 
-    cache = open_cache(store)
-    assert "kv" in store and get(cache, rig, [1]) == 1
+    cache = store.cache("kv", block_bytes=BLOCK_BYTES, capacity=None)
+    assert cache.stats().capacity_blocks == 8 and "kv" in store and get(cache, rig, [1]) == 1
     store.remove("kv")
     with pytest.raises(tensorshm.Closed, match="'kv' was removed"):
         cache.match([b"x"])
@@ -173,7 +175,7 @@ def test_a_cache_has_its_name_until_it_is_removed(store, rig):
 def test_callers_who_come_together_share_one_arena_under_a_limit(limited, spawn):
     def opener(store, rig):
         yield
-        yield store.cache("kv", block_bytes=1 << 20, capacity=60 << 20).stats().capacity_blocks
+        yield store.cache("kv", block_bytes=1 << 20, capacity="60MiB").stats().capacity_blocks
 
     store = limited(64, host=64)
     peers = [spawn(opener) for _ in range(3)]

@@ -1,12 +1,10 @@
 """What only vLLM's GPU worker does: graphs, compiling, quantising, sleep and the memory budget."""
 
-import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
-from support.engines import SMALL, UPDATABLE, RemoteError
+from support.engines import UPDATABLE, RemoteError, write_adapter
 from support.peers import eventually
 from support.quantised import quantised
 
@@ -111,19 +109,6 @@ def large_model(real_gpu, checkpoints):
     with torch.device("cuda"):
         folder = checkpoints(intermediate_size=1 << 19)
     torch.cuda.empty_cache()
-    return folder
-
-
-def write_adapter(folder):
-    torch.manual_seed(0)
-    folder.mkdir()
-    config = {"r": 8, "lora_alpha": 16, "target_modules": ["o_proj"], "peft_type": "LORA"}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    layer, width = "base_model.model.model.layers.0.self_attn.o_proj", SMALL["hidden_size"]
-    shapes = {f"{layer}.lora_A.weight": (8, width), f"{layer}.lora_B.weight": (width, 8)}
-    save_file(
-        {key: torch.randn(it) for key, it in shapes.items()}, folder / "adapter_model.safetensors"
-    )
     return folder
 
 

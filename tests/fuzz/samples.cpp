@@ -230,7 +230,7 @@ std::vector<SampleMessage> samples_of(protocol::Type type) {  // NOLINT(*-functi
                                   .member = id,
                                   .shape = {2, 3, DeviceKind::cuda, counting_from(0x20)},
                                   .arena = sample_region()},
-                        {.arena = sample_region(), .member = 4});
+                        {.arena = sample_region(), .blocks = 3, .member = 4});
     case Type::next_cache:
       return round_trip("next_cache", NextCache{.prefix = "c", .after = "before"},
                         {CacheReport{"cache", sample_region(), 2, 3, 4, 5, 6, 7, {{8, "python"}}}});

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 import multiprocessing.connection
 import os
 import signal
@@ -13,6 +14,7 @@ import types
 import cloudpickle
 import torch
 import transformers
+from safetensors.torch import save_file
 
 QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -45,6 +47,7 @@ OPTIONS = {
 }
 ON_CPU = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
 ON_GPU = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+BLOCK_SIZE = 32
 UPDATABLE = {"weight_transfer_config": {"backend": "tensorshm"}}
 
 # Importing vLLM is most of an engine's start, so that is done once.
@@ -83,6 +86,19 @@ def overwrite(folder, source):
     assert len(data) == before.st_size
     target.write_bytes(data)
     os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def write_adapter(folder, seed=0):
+    torch.manual_seed(seed)
+    folder.mkdir(exist_ok=True)
+    config = {"r": 8, "lora_alpha": 16, "target_modules": ["o_proj"], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    layer, width = "base_model.model.model.layers.0.self_attn.o_proj", SMALL["hidden_size"]
+    shapes = {f"{layer}.lora_A.weight": (8, width), f"{layer}.lora_B.weight": (width, 8)}
+    save_file(
+        {key: torch.randn(it) for key, it in shapes.items()}, folder / "adapter_model.safetensors"
+    )
+    return folder
 
 
 def _serve(connection, log, environment):
@@ -163,6 +179,17 @@ def _generate(state, **options):
     return [list(it.outputs[0].token_ids) for it in outputs]
 
 
+def _complete(state, prompts, max_tokens, extra, options):
+    import vllm
+
+    greedy = vllm.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    inputs = [{"prompt_token_ids": it, **extra} for it in prompts]
+    outputs = state.llm.generate(inputs, greedy, use_tqdm=False, **options)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # For the saves.
+    return [(list(it.outputs[0].token_ids), it.num_cached_tokens) for it in outputs]
+
+
 def _entries_of(model):
     from . import memory
 
@@ -186,6 +213,13 @@ class Engine(Process):
 
     def tokens(self, **options):
         return self.run(functools.partial(_generate, **options))
+
+    def complete_all(self, prompts, max_tokens=8, extra=None, **options):
+        """For each prompt, the new tokens, and how many of its own came from a cache."""
+        return self.run(lambda state: _complete(state, prompts, max_tokens, extra or {}, options))
+
+    def complete(self, prompt, max_tokens=8, **options):
+        return self.complete_all([prompt], max_tokens, **options)[0]
 
     def result(self):
         """The tokens, and a hash of each parameter on each rank."""
@@ -318,6 +352,13 @@ class Processes(contextlib.ExitStack):
 
     def ordinary(self, model, **options):
         return self.engine(model, load_format="auto", **options)
+
+    def connected(self, model, extra=None, **options):
+        """With the KV connector, whose options are `extra`."""
+        connector = {"kv_connector": "TensorshmConnector", "kv_role": "kv_both"}
+        connector["kv_connector_extra_config"] = {"capacity": "64MiB"} if extra is None else extra
+        options = {"load_format": "auto", "block_size": BLOCK_SIZE} | options
+        return self.engine(model, kv_transfer_config=connector, **options)
 
     def trainer(self, *engines, only="", is_honest=True, environment=None, options=None, **config):
         """It sends the tensors that have `only` in their names, of a model with that `config`."""

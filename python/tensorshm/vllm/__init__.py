@@ -1,21 +1,27 @@
-"""vLLM's load format and weight transfer back end "tensorshm". vLLM finds them by itself."""
+"""vLLM's load format, weight transfer back end and KV connector. vLLM finds them by itself."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._plugin import register, require
 
 if TYPE_CHECKING:
+    from ._kv.connector import TensorshmConnector
     from ._trainer import TensorshmTrainerInitInfo
 
-__all__ = ["TensorshmTrainerInitInfo", "register"]
+__all__ = ["TensorshmConnector", "TensorshmTrainerInitInfo", "register"]
+
+_FEATURES_AND_MODULES = {
+    "TensorshmConnector": ("KV connector", "._kv.connector"),
+    "TensorshmTrainerInitInfo": ("weight transfer", "._trainer"),
+}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, since every vLLM process imports this package, whatever its version.
-    if name != "TensorshmTrainerInitInfo":
+    if name not in _FEATURES_AND_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require("weight transfer")
+    feature, module = _FEATURES_AND_MODULES[name]
+    require(feature)
     register()
-    from ._trainer import TensorshmTrainerInitInfo
-
-    return TensorshmTrainerInitInfo
+    return getattr(importlib.import_module(module, __name__), name)

@@ -48,10 +48,12 @@ class Checkpoint(NamedTuple):
     def state(self) -> str:
         nearby = (*self.folder.glob("*"), *self.folder.glob("*/*"))
         others = [str(it) for it in nearby if it.name.endswith(_WEIGHT_FILES)]
-        return digest([_stats(self.folder, [*self.files, *others]), _samples(sorted(self.files))])
+        return digest(
+            [file_stats(self.folder, [*self.files, *others]), _samples(sorted(self.files))]
+        )
 
 
-def _stats(folder: Path, paths: Iterable[str | Path]) -> dict[str, list[int]]:
+def file_stats(folder: Path, paths: Iterable[str | Path]) -> dict[str, list[int]]:
     """A write changes an inode's time of change, which a program cannot set back."""
     stats = {os.path.relpath(it, folder): os.stat(it) for it in paths if os.path.isfile(it)}
     return {
@@ -77,21 +79,21 @@ class Fingerprint(NamedTuple):
     checkpoint: Checkpoint
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """What has no stable text gets a name of its own, and so is never taken for another."""
     if isinstance(value, transformers.PreTrainedConfig):
         value = value.to_dict()
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {it.name: getattr(value, it.name, None) for it in dataclasses.fields(value)}
     if isinstance(value, dict):
-        return {str(key): _as_json(it) for key, it in value.items()}
+        return {str(key): as_json(it) for key, it in value.items()}
     if isinstance(value, (set, frozenset)):
         return sorted(map(repr, value))
-    return list(map(_as_json, value)) if isinstance(value, (list, tuple)) else repr(value)
+    return list(map(as_json, value)) if isinstance(value, (list, tuple)) else repr(value)
 
 
 def _relevant(config: Any) -> Any:
-    fields = _as_json(config)
+    fields = as_json(config)
     if not isinstance(fields, dict):
         return fields
     return {key: it for key, it in fields.items() if not _IRRELEVANT.fullmatch(key)}
@@ -122,10 +124,10 @@ def _tokenizer_of(model: Any) -> Any:
         return [model.tokenizer, model.tokenizer_mode, getattr(revision, "resolved", revision)]
     folder = Path(model.tokenizer)
     files = [it for it in folder.iterdir() if it.suffix in _TOKENIZER_FILES]
-    return [model.tokenizer_mode, _stats(folder, files)]
+    return [model.tokenizer_mode, file_stats(folder, files)]
 
 
-def _settings(config: Any) -> dict[str, Any]:
+def settings_of(config: Any) -> dict[str, Any]:
     model, parallel = config.model_config, config.parallel_config
     return {
         "versions": [_FORMAT, vllm.__version__, torch.__version__, transformers.__version__],
@@ -133,13 +135,13 @@ def _settings(config: Any) -> dict[str, Any]:
         "multimodal": _relevant(model.multimodal_config),
         "tokenizer": _tokenizer_of(model),
         "code": _code_of(get_model_cls(model)),
-        "parallel": _as_json(parallel.compile_factors()),
+        "parallel": as_json(parallel.compile_factors()),
         "experts": parallel.data_parallel_rank if model.is_moe else 0,
         "kernels": _relevant(config.kernel_config),
-        "attention": _as_json(config.attention_config),
-        "cache": [_as_json(getattr(config.cache_config, it)) for it in _CACHE_SETTINGS],
+        "attention": as_json(config.attention_config),
+        "cache": [as_json(getattr(config.cache_config, it)) for it in _CACHE_SETTINGS],
         "lora": config.lora_config is not None,
-        "additional": _as_json(config.additional_config),
+        "additional": as_json(config.additional_config),
         "environment": _relevant(vllm.envs.compile_factors()),
         "direct reload": direct_reload_enabled(),
     }
@@ -172,5 +174,5 @@ def fingerprint(config: Any, checkpoint: Checkpoint, device: torch.device) -> Fi
     # The last two parts of a path, as of a hub's id, since many a folder is just called "final".
     label = re.sub(r"[^\w./@-]+", "_", "/".join(metadata["model"].strip("/").split("/")[-2:]))
     label = label.encode()[-100:].decode(errors="ignore")
-    name = f"{PREFIX}{label}/{metadata['variant']}/{digest([metadata, _settings(config)])}"
+    name = f"{PREFIX}{label}/{metadata['variant']}/{digest([metadata, settings_of(config)])}"
     return Fingerprint(name, metadata | {"checkpoint": name}, checkpoint)

@@ -11,6 +11,7 @@ from .. import Unsupported
 NAME = "tensorshm"
 _LOADERS = "vllm.model_executor.model_loader"
 _TRANSFER = "vllm.distributed.weight_transfer"
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 _RELOADING = [
     f"{_LOADERS}.reload:start_reload",
     f"{_LOADERS}.reload:finish_reload",
@@ -37,6 +38,17 @@ _HOOKS = {
         f"{_TRANSFER}.base:WeightSource.iter_full",
         f"{_TRANSFER}.factory:WeightTransferTrainerFactory",
         *_RELOADING,
+    ],
+    "KV connector": [
+        f"{_CONNECTORS}.v1.base:KVConnectorBase_V1.bind_kv_cache_manager",
+        f"{_CONNECTORS}.v1.base:KVConnectorBase_V1.set_xfer_handshake_metadata_pp_aware",
+        f"{_CONNECTORS}.v1.base:KVConnectorWorkerMetadata",
+        f"{_LOADERS}.reload.direct:direct_reload_enabled",
+        "vllm.v1.core.kv_cache_utils:generate_block_hash_extra_keys",
+        "vllm.v1.engine.core:EngineCore.collective_rpc",
+        "vllm.v1.engine.core:EngineCore.reset_prefix_cache",
+        "vllm.v1.kv_cache_layout:KVCacheLayout.is_block_compact",
+        "vllm.v1.metrics.cache_hit_source:CacheHitSource",
     ],
 }
 
@@ -75,3 +87,6 @@ def register() -> None:
         factories.WeightTransferTrainerFactory.register_engine(
             NAME, f"{__package__}._trainer", "Trainer"
         )
+    with contextlib.suppress(ImportError, AttributeError):
+        connectors = importlib.import_module(f"{_CONNECTORS}.factory").KVConnectorFactory
+        connectors.register_connector("TensorshmConnector", __package__, "TensorshmConnector")

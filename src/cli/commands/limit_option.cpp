@@ -1,8 +1,5 @@
 #include "cli/commands/limit_option.hpp"
 
-#include <cmath>
-#include <cstdlib>
-
 #include "backend/devices.hpp"
 #include "cli/doctor/isolated.hpp"
 #include "core/codec.hpp"
@@ -22,25 +19,6 @@ std::pair<Device, std::uint64_t> parse_limit(const std::string& text) {
 }
 
 }  // namespace
-
-std::uint64_t parse_size(const std::string& text) {
-  char* end = nullptr;
-  double bytes = std::strtod(text.c_str(), &end);
-  std::string unit = end + std::string_view(end).starts_with(' ');
-  for (char& letter : unit)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  if (unit.ends_with('b')) unit.pop_back();
-  if (const std::size_t power =
-          unit.empty() ? std::string::npos : std::string_view("kmgt").find(unit[0]);
-      power != std::string::npos && (unit.size() == 1 || unit.substr(1) == "i")) {
-    bytes *= std::pow(unit.size() == 1 ? 1000 : 1024, power + 1);
-    unit.clear();
-  }
-  if (end == text.c_str() || !unit.empty() || !(bytes >= 0 && bytes <= max_memory_bytes)) {
-    fail<InvalidArgument>("{} is no size; write it as in 512MiB, 40GiB or 1.5GB", quote(text));
-  }
-  return static_cast<std::uint64_t>(bytes);
-}
 
 void check_limit(const std::string& text) { parse_limit(text); }
 

@@ -6,9 +6,6 @@
 
 namespace tensorshm::cli {
 
-/// As in Kubernetes: G and GB are powers of ten, Gi and GiB powers of two. Throws InvalidArgument.
-std::uint64_t parse_size(const std::string& text);
-
 /// Throws InvalidArgument unless `text` has the form DEVICE=SIZE.
 void check_limit(const std::string& text);
 

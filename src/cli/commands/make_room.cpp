@@ -1,6 +1,6 @@
 #include "backend/devices.hpp"
 #include "cli/commands/commands.hpp"
-#include "cli/commands/limit_option.hpp"
+#include "core/limits.hpp"
 #include "tiers/room.hpp"
 
 namespace tensorshm::cli {

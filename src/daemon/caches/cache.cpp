@@ -62,7 +62,8 @@ void Cache::set_arena(const Region& arena, std::vector<os::Fd> segments) {
   context_.state.commit();
 }
 
-void Cache::check_shape(const protocol::CacheShape& wanted) const {
+void Cache::check_shape(protocol::CacheShape wanted) const {
+  if (wanted.blocks == 0) wanted.blocks = saved_.blocks;
   const protocol::CacheShape own{saved_.block_bytes, saved_.blocks, arena_.kind,
                                  arena_.device_uuid};
   if (wanted == own) return;
@@ -88,12 +89,13 @@ protocol::JoinCache::Reply Cache::join(const protocol::JoinCache& request, os::F
   fds.push_back(os::share(os::reopen(*index_fd_)));
   os::make_lease(*fds.back(), 0);
   fds.insert(fds.end(), segments_.begin(), segments_.end());
-  if (const auto* member = roster_.joined_by(request.member)) return {arena_, member->number};
+  if (const auto* member = roster_.joined_by(request.member))
+    return {arena_, saved_.blocks, member->number};
   const std::uint8_t number = free_number();
   roster_.admit({number, request.member, convert<ProcessRecord>(process)}, std::move(liveness_pipe),
                 {os::share(std::move(witness))});
   context_.state.commit();
-  return {arena_, number};
+  return {arena_, saved_.blocks, number};
 }
 
 // A server may die anywhere in here, and the next does it all again.

@@ -42,7 +42,7 @@ class Cache {
 
  private:
   Footprint footprint() const { return {{arena_}, index_fd_->size_bytes()}; }
-  void check_shape(const protocol::CacheShape& wanted) const;
+  void check_shape(protocol::CacheShape wanted) const;
   std::uint8_t free_number();
   void recover_if_ended(std::uint8_t number);
 
