@@ -1,5 +1,7 @@
-add_executable(bench_latency latency.cpp)
-target_link_libraries(bench_latency PRIVATE tensorshm tensorshm_warnings)
+foreach(name latency match)
+  add_executable(bench_${name} ${name}.cpp)
+  target_link_libraries(bench_${name} PRIVATE tensorshm tensorshm_warnings)
+endforeach()
 
 # These are linked against the stand-in driver for its name alone, so that they find the real one.
 foreach(name calls frames)

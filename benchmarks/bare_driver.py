@@ -53,3 +53,19 @@ class Segment:
 
 def copy(to: int, source: int, nbytes: int) -> None:
     _call("cuMemcpyAsync", c_uint64(to), c_uint64(source), c_size_t(nbytes), None)
+
+
+def copy_batch(to: Any, sources: Any, sizes: Any, stream: int) -> None:
+    """Each is a NumPy array of uint64. It takes CUDA 13."""
+    in_stream_order, first = (c_int * 8)(1), c_size_t(0)
+    arrays = [c_void_p(it.ctypes.data) for it in (to, sources, sizes)]
+    count, one = c_size_t(len(sizes)), c_size_t(1)
+    _call(
+        "cuMemcpyBatchAsync_v2",
+        *arrays,
+        count,
+        in_stream_order,
+        byref(first),
+        one,
+        c_void_p(stream),
+    )

@@ -9,8 +9,18 @@ from pathlib import Path
 
 from harness import new_store
 
-NEED_A_GPU = ["entries", "load", "sharing", "frames", "live", "tiers", "vllm", "hip"]
-EVERYWHERE = ["models", "groups", "replicate", "channels", "senders", "daemon", "scale", "history"]
+NEED_A_GPU = ["entries", "load", "sharing", "frames", "live", "tiers", "cache", "vllm", "kv", "hip"]
+EVERYWHERE = [
+    "models",
+    "groups",
+    "replicate",
+    "channels",
+    "senders",
+    "match",
+    "daemon",
+    "scale",
+    "history",
+]
 
 
 def describe_gpu() -> str | None:

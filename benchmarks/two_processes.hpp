@@ -45,8 +45,15 @@ inline void in_two_processes(const std::function<void(bool is_first)>& side) {
   require(succeeded, "a side failed");
 }
 
+/// Prints `name` with the median and the 99th percentile.
+inline void report(const std::string& name, std::vector<double> times) {
+  std::ranges::sort(times);
+  std::cout << name << ' ' << times[times.size() / 2] << ' ' << times[times.size() * 99 / 100]
+            << std::endl;  // NOLINT(performance-avoid-endl): the child ends without flushing.
+}
+
 /// Times `samples` groups of `steps` calls of `step(number)`, after a tenth as many for warming up.
-/// If `name` is not empty, prints it with the median and the 99th percentile for one call, in ns.
+/// If `name` is not empty, reports the time of one call, in ns.
 template <class Step>
 void measure(const std::string& name, unsigned samples, unsigned steps, const Step& step) {
   std::vector<double> times;
@@ -60,10 +67,7 @@ void measure(const std::string& name, unsigned samples, unsigned steps, const St
     }
     start = now;
   }
-  std::ranges::sort(times);
-  if (name.empty()) return;
-  std::cout << name << ' ' << times[times.size() / 2] << ' ' << times[times.size() * 99 / 100]
-            << std::endl;  // NOLINT(performance-avoid-endl): the child ends without flushing.
+  if (!name.empty()) report(name, times);
 }
 
 }  // namespace bench

@@ -4,7 +4,6 @@ import pytest
 
 pytest.importorskip("vllm")
 
-import tensorshm
 from support.engines import BLOCK_SIZE, UPDATABLE, RemoteError, random_model, write_adapter
 
 #: Three blocks, and a few tokens.
@@ -202,29 +201,12 @@ def test_a_prefix_comes_back_with_vllms_other_features(processes, checkpoints, v
 
 def test_what_it_cannot_cache_is_refused_at_the_start_by_name(processes, checkpoints):
     windowed = checkpoints("Mistral", sliding_window=64)
+    hybrid = checkpoints("Lfm2", layer_types=["conv", "full_attention"])
     for engine, cause in [
+        (processes.connected(hybrid), "a Lfm2ForCausalLM: it has recurrent layers"),
         (processes.connected(windowed), "a MistralForCausalLM: .*SlidingWindowManager"),
         (processes.connected(checkpoints(), {"size": 1}), "has no option 'size'"),
         (processes.connected(checkpoints(), {"capacity": 24}), "24 bytes is below one block"),
     ]:
         with pytest.raises(RemoteError, match=cause):
             engine.wait()
-
-
-def test_a_hybrid_model_is_refused_by_name(processes, tmp_path):
-    def check(state):
-        import transformers
-        import vllm
-
-        transformers.JambaConfig(architectures=["JambaForCausalLM"]).save_pretrained(tmp_path)
-        config = vllm.EngineArgs(
-            str(tmp_path),
-            skip_tokenizer_init=True,
-            kv_transfer_config=vllm.config.KVTransferConfig(
-                kv_connector="TensorshmConnector", kv_role="kv_both"
-            ),
-        ).create_engine_config()
-        tensorshm.vllm.TensorshmConnector.get_required_kvcache_layout(config)
-
-    with pytest.raises(RemoteError, match="a JambaForCausalLM: it has recurrent layers"):
-        processes.process().run(check)

@@ -1,6 +1,5 @@
 """What only vLLM's GPU worker does: graphs, compiling, quantising, sleep and the memory budget."""
 
-
 import pytest
 import torch
 
