@@ -1,5 +1,7 @@
 #include "cache/blocks.hpp"
 
+#include <algorithm>
+
 namespace tensorshm::cache {
 
 using protocol::BlockPhase;
@@ -37,66 +39,81 @@ bool Blocks::try_pin(const Found& found) {
 }
 
 void Blocks::unpin(std::uint32_t block) {
-  const auto pins = pin_counts_.find(block);
-  if (--pins->second != 0) return;
-  pin_counts_.erase(pins);
+  if (--pin_counts_[block] != 0) return;
   record(block).pins[member_ / 64].clear_bits(protocol::pin_bit(member_));
   if (BlockState::of(record(block).state.load()).phase == BlockPhase::free)
     index_.note_freed(block);
 }
 
-void Blocks::pin(Keys keys, Held& held) {
-  const Uses uses = start_uses(keys.size());
-  std::uint64_t hits = 0;
-  held.blocks.reserve(keys.size());
-  table_.walk(keys, [&](std::size_t position, const Key& key) {
-    const std::optional<Found> found =
-        table_.find(key, [&](const Found& it) { return try_pin(it); });
-    if (!found) return false;
-    held.blocks.push_back({found->block, static_cast<std::uint32_t>(position)});
-    protocol::CacheWord& last_use = record(found->block).last_use;
-    hits += (last_use.load() & Uses::matched) == 0 ? 1 : 0;
-    last_use.store(uses.of(position));
-    return true;
-  });
-  count(hits, keys.size() - held.blocks.size());
+// Another member's unfinished block does not count, since that member may be stopped for good.
+bool Blocks::is_with(const Found& found, const IsAhead& has_flag) const {
+  if (found.state.phase == BlockPhase::ready) return true;
+  return found.state.writer == member_ &&
+         has_flag(protocol::ticket_of(record(found.block).ticket.load()).flag);
 }
 
-void Blocks::reserve(Keys keys, const IsAhead& is_ahead, Held& held) {
-  const Uses uses = start_uses(keys.size());
-  // Another member's unfinished block does not count, since that member may be stopped for good.
-  const auto will_be_there = [&](const Found& it) {
-    if (it.state.phase == BlockPhase::ready) return true;
-    const std::uint32_t flag = protocol::ticket_of(record(it.block).ticket.load()).flag;
-    return it.state.writer == member_ && (flag == held.ticket.flag || is_ahead(flag));
-  };
+Taking Blocks::begin(Keys keys, const IsAhead& is_ahead, const Held& held) const {
+  Taking taking{keys, start_uses(keys.size())};
+  if (held.direction == Direction::get) return taking;
   // All that are present are used first, so that none of them is evicted for another.
-  std::vector<std::uint32_t> absent;
   table_.walk(keys, [&](std::size_t position, const Key& key) {
-    if (const std::optional<Found> found = table_.find(key, will_be_there)) {
-      record(found->block).last_use.store(uses.of(position));
+    if (const auto found = table_.find(key, [&](auto& it) { return is_with(it, is_ahead); })) {
+      record(found->block).last_use.store(taking.uses.of(position));
     } else {
-      absent.push_back(position);
+      taking.absent.push_back(position);
     }
     return true;
   });
-  for (const std::uint32_t position : absent) {
-    const Key key = table_.key_of(keys[position]);
-    if (table_.find(key, will_be_there)) continue;  // The call has it twice.
-    const std::optional<Found> claimed = victims_.claim(member_, uses);
-    if (!claimed) return;
+  return taking;
+}
+
+bool Blocks::take(Taking& taking, std::size_t most, Held& held) {
+  return held.direction == Direction::put ? reserve(taking, most, held) : pin(taking, most, held);
+}
+
+bool Blocks::pin(Taking& taking, std::size_t most, Held& held) {
+  pin_counts_.resize(index_.blocks().size());
+  held.blocks.reserve(taking.keys.size());
+  const Keys rest = taking.keys.subspan(taking.done);
+  const Keys part = rest.first(std::min(most, rest.size()));
+  std::uint64_t hits = 0;
+  const std::size_t pinned = table_.walk(part, [&](std::size_t /*in_part*/, const Key& key) {
+    const auto found = table_.find(key, [&](const Found& it) { return try_pin(it); });
+    if (!found) return false;
+    held.blocks.push_back({found->block, static_cast<std::uint32_t>(taking.done)});
+    protocol::CacheWord& last_use = record(found->block).last_use;
+    hits += (last_use.load() & Uses::matched) == 0 ? 1 : 0;
+    last_use.store(taking.uses.of(taking.done++));
+    return true;
+  });
+  count(hits, pinned < part.size() ? rest.size() - pinned : 0);
+  return pinned == part.size() && pinned < rest.size();
+}
+
+bool Blocks::reserve(Taking& taking, std::size_t most, Held& held) {
+  const IsAhead is_own = [&](std::uint32_t flag) { return flag == held.ticket.flag; };
+  held.blocks.reserve(taking.absent.size());
+  for (; most != 0 && taking.done < taking.absent.size(); --most) {
+    const std::uint32_t position = taking.absent[taking.done++];
+    const std::string_view bytes = taking.keys[position];
+    const Key key = table_.key_of(bytes);
+    if (table_.find(key, [&](auto& it) { return is_with(it, is_own); })) continue;  // It is twice.
+    const std::optional<Found> claimed = victims_.claim(member_, taking.uses);
+    if (!claimed) return false;
     BlockRecord& block = record(claimed->block);
     key.write_to(block);
     block.ticket.store(protocol::word_of(held.ticket));
-    block.last_use.store(uses.of(position));
+    block.last_use.store(taking.uses.of(position));
     block.state.store(claimed->state.in(BlockPhase::writing).word());
     if (!table_.insert(key, *claimed)) {
       block.state.store(claimed->state.in(BlockPhase::free).word());
-      return index_.note_freed(claimed->block);
+      index_.note_freed(claimed->block);
+      return false;
     }
-    held.blocks.push_back({claimed->block, position});
-    held.keys.emplace_back(keys[position]);
+    held.blocks.push_back({claimed->block, position, static_cast<std::uint32_t>(bytes.size())});
+    held.keys += bytes;
   }
+  return taking.done < taking.absent.size();
 }
 
 // Whoever has it pinned or is writing it goes on.
@@ -111,7 +128,7 @@ void Blocks::drop(std::uint32_t block) const {
 }
 
 void Blocks::discard(const Held& held) const {
-  if (held.keys.empty()) return;
+  if (held.direction == Direction::get) return;
   for (const Held::Block& block : held.blocks) drop(block.number);
 }
 
@@ -128,20 +145,22 @@ void Blocks::drop_twins(const Key& key) const {
 }
 
 void Blocks::release(const Held& held) {
-  if (held.keys.empty()) {
+  if (held.direction == Direction::get) {
     for (const Held::Block& block : held.blocks) unpin(block.number);
     return;
   }
-  for (std::size_t i = 0; i < held.blocks.size(); ++i) {
-    BlockRecord& block = record(held.blocks[i].number);
+  std::string_view keys = held.keys;
+  for (const Held::Block& own : held.blocks) {
+    BlockRecord& block = record(own.number);
     // One that was whole may have been evicted since, and be a part of a later transfer.
     const BlockState state = index_.settle(block);
     if (state.phase == BlockPhase::discarded && state.writer == member_ &&
         block.ticket.load() == protocol::word_of(held.ticket)) {
       block.state.store(state.in(BlockPhase::free).word());
-      index_.note_freed(held.blocks[i].number);
+      index_.note_freed(own.number);
     }
-    drop_twins(table_.key_of(held.keys[i]));
+    drop_twins(table_.key_of(keys.substr(0, own.key_bytes)));
+    keys.remove_prefix(own.key_bytes);
   }
 }
 

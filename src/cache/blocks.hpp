@@ -2,24 +2,35 @@
 
 #include <functional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "cache/victims.hpp"
 
 namespace tensorshm::cache {
 
-/// The blocks that one put or get holds.
+enum class Direction : std::uint8_t { put, get };
+
+/// The blocks that one put or get holds. A get has them pinned.
 struct Held {
   struct Block {
     std::uint32_t number = 0;
     std::uint32_t position = 0;  ///< Of its key in the call.
+    std::uint32_t key_bytes = 0;
   };
 
-  std::vector<Block> blocks{};
-  /// Of a put: each block's key. A get has none, and has its blocks pinned.
-  std::vector<std::string> keys{};
+  Direction direction = Direction::get;
+  /// A put's blocks are whole once it is finished.
   protocol::Ticket ticket{};
+  std::vector<Block> blocks{};
+  std::string keys{};  ///< Of a put's blocks, end to end.
+};
+
+/// A call whose blocks are taken a part at a time, so that the copy can start early.
+struct Taking {
+  Keys keys;
+  Uses uses;
+  std::vector<std::uint32_t> absent{};  ///< The positions of a put's keys that need a block.
+  std::size_t done = 0;
 };
 
 /// One member's use of a cache's index. It does no I/O. Any thread may call match(), and one at a
@@ -33,10 +44,11 @@ class Blocks {
       : index_(index), table_(index, seed), victims_(index), member_(member) {}
 
   std::size_t match(Keys keys) const;
-  /// Pins the leading keys that are present.
-  void pin(Keys keys, Held& held);
-  /// Takes blocks for the keys that are absent. They are whole once `held.ticket` is finished.
-  void reserve(Keys keys, const IsAhead& is_ahead, Held& held);
+  /// A put passes over the keys that are present, or will be when its stream gets there.
+  Taking begin(Keys keys, const IsAhead& is_ahead, const Held& held) const;
+  /// Takes the blocks of up to `most` more keys, and says whether there may be further ones. A get
+  /// ends at the first key that is absent, and a put when no block can be had.
+  bool take(Taking& taking, std::size_t most, Held& held);
   /// For a put that has failed: its blocks never become visible.
   void discard(const Held& held) const;
   /// Once nothing reads or writes them any more.
@@ -47,6 +59,9 @@ class Blocks {
   protocol::BlockRecord& record(std::uint32_t block) const { return index_.blocks()[block]; }
   Uses start_uses(std::size_t count) const;
   void count(std::uint64_t hits, std::uint64_t misses) const;
+  bool pin(Taking& taking, std::size_t most, Held& held);
+  bool reserve(Taking& taking, std::size_t most, Held& held);
+  bool is_with(const Found& found, const IsAhead& has_flag) const;
   bool try_pin(const Found& found);
   void unpin(std::uint32_t block);
   void drop(std::uint32_t block) const;
@@ -56,7 +71,7 @@ class Blocks {
   Table table_;
   Victims victims_;
   std::uint8_t member_;
-  std::unordered_map<std::uint32_t, std::uint32_t> pin_counts_;
+  std::vector<std::uint32_t> pin_counts_;  // By block, from the first get on.
 };
 
 }  // namespace tensorshm::cache

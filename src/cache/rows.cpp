@@ -15,17 +15,21 @@ namespace {
 constexpr std::uint64_t large_row_bytes = 1 << 20;
 
 /// The highest, or -1 for none.
-std::int64_t check_indices(Direction direction, Cache::Indices indices) {
+std::int64_t check_indices(Cache::Indices indices) {
   if (indices.empty()) return -1;
   const auto [lowest, highest] = std::ranges::minmax(indices);
   if (lowest < 0 || highest > std::numeric_limits<std::uint32_t>::max())
     fail<InvalidArgument>("index {} is out of range", lowest < 0 ? lowest : highest);
-  if (direction == Direction::put) return highest;
-  Dims sorted(indices.begin(), indices.end());
-  std::ranges::sort(sorted);
-  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end())
-    fail<InvalidArgument>("index {} is given twice, and a row takes one block", *twice);
   return highest;
+}
+
+void check_distinct(Cache::Indices indices, std::int64_t highest) {
+  std::vector<bool> is_taken(highest + 1);
+  for (const std::int64_t index : indices) {
+    if (is_taken[index])
+      fail<InvalidArgument>("index {} is given twice, and a row takes one block", index);
+    is_taken[index] = true;
+  }
 }
 
 }  // namespace
@@ -33,7 +37,7 @@ std::int64_t check_indices(Direction direction, Cache::Indices indices) {
 Rows::Rows(Direction direction, std::span<const TensorView> tensors, Cache::Indices indices,
            std::uint64_t block_bytes)
     : direction_(direction), indices_(indices) {
-  const std::int64_t last_index = check_indices(direction, indices);
+  const std::int64_t last_index = check_indices(indices);
   for (std::size_t i = 0; i < tensors.size(); ++i)
     in_context([i] { return fmt::format("tensor {}", i); }, [&] { add(tensors[i], last_index); });
   if (block_bytes_ != block_bytes) {
@@ -41,6 +45,7 @@ Rows::Rows(Direction direction, std::span<const TensorView> tensors, Cache::Indi
         "one row of each of the {} tensors adds up to {} bytes, and the cache's blocks have {}",
         tensors.size(), block_bytes_, block_bytes);
   }
+  if (direction == Direction::get) check_distinct(indices, last_index);
 }
 
 void Rows::add(const TensorView& tensor, std::int64_t last_index) {

@@ -9,8 +9,6 @@
 
 namespace tensorshm::cache {
 
-enum class Direction : std::uint8_t { put, get };
-
 /// The rows that one put or get names, and the copy between them and the arena.
 class Rows {
  public:

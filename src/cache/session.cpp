@@ -78,9 +78,9 @@ std::shared_ptr<detail::TransferState> Session::start(const Request& request) {
   if (request.rows.has_host_rows() && !device().device().is_gpu() && request.stream != StreamRef{})
     wait_for_stream(Device::cpu(), request.stream);
 
-  hold_blocks(request, queue, state);
+  Taking taking = begin(request, queue, state);
   try {
-    request.rows.copy(request.stream, arena, state->held.blocks);
+    copy(request, arena, std::move(taking), state->held);
     if (gpu != nullptr) state->mark->record(request.stream);
     if (gpu != nullptr && request.owner) keep_until_done(*gpu, request.stream, request.owner);
     set_flag(request.stream, gpu, state->held.ticket);
@@ -94,8 +94,20 @@ std::shared_ptr<detail::TransferState> Session::start(const Request& request) {
   return state;
 }
 
-void Session::hold_blocks(const Request& request, const State::Queue& queue,
-                          const std::shared_ptr<State>& state) {
+// The GPU copies one part while the next one's blocks are looked for.
+void Session::copy(const Request& request, const Rows::Arena& arena, Taking taking, Held& held) {
+  bool has_more = true;
+  for (std::size_t most = 128; has_more; most = std::min<std::size_t>(2 * most, 2048)) {
+    const std::size_t copied = held.blocks.size();
+    Lock lock(mutex_);
+    has_more = blocks_.take(taking, most, held);
+    lock.unlock();
+    request.rows.copy(request.stream, arena, std::span(held.blocks).subspan(copied));
+  }
+}
+
+Taking Session::begin(const Request& request, const State::Queue& queue,
+                      const std::shared_ptr<State>& state) {
   Lock lock(mutex_);
   release_finished(lock);
   while (pending_.size() == protocol::max_cache_transfers) {
@@ -118,13 +130,11 @@ void Session::hold_blocks(const Request& request, const State::Queue& queue,
     const auto other = pending_.find(flag);
     return queue && other != pending_.end() && other->second->queue == queue;
   };
-  if (request.direction == Direction::put) {
-    blocks_.reserve(request.keys, is_ahead, state->held);
-  } else {
-    blocks_.pin(request.keys, state->held);
-  }
+  state->held.direction = request.direction;
+  Taking taking = blocks_.begin(request.keys, is_ahead, state->held);
   pending_[ticket.flag] = state;
   if (queue) wake_.notify_one();
+  return taking;
 }
 
 void Session::set_flag(StreamRef stream, Backend* gpu, protocol::Ticket ticket) const {

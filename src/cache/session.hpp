@@ -68,8 +68,9 @@ class Session : public std::enable_shared_from_this<Session> {
   using State = detail::TransferState;
   using Lock = std::unique_lock<std::mutex>;
 
-  void hold_blocks(const Request& request, const State::Queue& queue,
-                   const std::shared_ptr<State>& state);
+  Taking begin(const Request& request, const State::Queue& queue,
+               const std::shared_ptr<State>& state);
+  void copy(const Request& request, const Rows::Arena& arena, Taking taking, Held& held);
   void set_flag(StreamRef stream, Backend* gpu, protocol::Ticket ticket) const;
   void abandon(StreamRef stream, Backend* gpu, const State& state) noexcept;
   void note_activity(protocol::CacheActivity activity) const;

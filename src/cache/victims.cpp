@@ -1,7 +1,6 @@
 #include "cache/victims.hpp"
 
 #include <algorithm>
-#include <functional>
 
 namespace tensorshm::cache {
 
@@ -37,7 +36,7 @@ void Victims::take_in_freed() {
 
 void Victims::scan(const Uses& own) {
   const std::span<BlockRecord> blocks = index_.blocks();
-  const std::size_t wanted = std::max<std::size_t>(blocks.size() / 8, 64);
+  const std::size_t wanted = std::max<std::size_t>({blocks.size() / 8, own.count, 64});
   Candidate cutoff{~std::uint64_t{0}};
   const auto keep_oldest = [&] {
     if (candidates_.size() <= wanted) return;
@@ -55,7 +54,9 @@ void Victims::scan(const Uses& own) {
     if (candidates_.size() == 2 * wanted) keep_oldest();
   }
   keep_oldest();
-  std::ranges::sort(candidates_, std::greater());
+  // Free blocks come in order already.
+  if (!std::ranges::is_sorted(candidates_)) std::ranges::sort(candidates_);
+  std::ranges::reverse(candidates_);
 }
 
 std::optional<Found> Victims::try_claim(const Candidate& candidate, std::uint8_t member,

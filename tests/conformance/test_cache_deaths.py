@@ -77,8 +77,9 @@ def test_blocks_that_a_dead_writers_gpu_can_still_reach_are_not_reused(store, ri
 @pytest.mark.gpu
 def test_a_normal_exit_waits_for_the_puts_of_a_cache_that_was_dropped(store, rig, spawn):
     def writer(store, rig):
+        caches.put(caches.open_cache(store), rig, [0])  # Loading the kernel would wait.
+        caches.start_put(caches.open_cache(store), rig, [1, 2], rig.late_stream(1))
         yield
-        caches.start_put(caches.open_cache(store), rig, [1, 2], rig.late_stream(0.3))
 
     (peer := spawn(writer)).step()
     peer.finish()

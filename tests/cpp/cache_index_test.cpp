@@ -54,10 +54,12 @@ struct CacheUser {
       : shared(shared), number(number), blocks(shared.index, 7, number) {}
 
   Held hold(bool is_put, const Numbers& numbers, std::uint32_t flag = 0) {
-    Held held{.ticket = {flag, shared.index.flag(number, {flag}).load() + 1}};
+    Held held{is_put ? cache::Direction::put : cache::Direction::get,
+              {flag, shared.index.flag(number, {flag}).load() + 1}};
     const NumberedKeys keys(numbers);
-    const auto never = [](auto /*flag*/) { return false; };
-    is_put ? blocks.reserve(keys.views, never, held) : blocks.pin(keys.views, held);
+    cache::Taking taking = blocks.begin(keys.views, [](auto /*flag*/) { return false; }, held);
+    while (blocks.take(taking, 3, held)) {
+    }
     return held;
   }
   void copy(bool is_put, const Numbers& numbers, const Held::Block& block) const {

@@ -207,12 +207,15 @@ TEST(Golden, EveryWordOfACacheLiesWhereItIsRecorded) {
   cache::Blocks own(index, 0x5EED, member);
   const std::string longest = std::string(63, 'k') + "!";
   const std::array<std::string_view, 4> keys{"short", "between two words", longest, "absent"};
-  cache::Held written{.ticket = {0x102, 0x103}};
-  own.reserve(std::span(keys).first(3), {}, written);
-  index.flag(member, written.ticket).store(written.ticket.value);
+  const auto hold = [&](cache::Direction direction, std::size_t count) {
+    cache::Held held{direction, {0x102, 0x103}};
+    cache::Taking taking = own.begin(std::span(keys).first(count), {}, held);
+    own.take(taking, count, held);
+    index.flag(member, held.ticket).store(held.ticket.value);
+  };
+  hold(cache::Direction::put, 3);
   own.match(keys);
-  cache::Held read;
-  own.pin(std::span(keys).first(1), read);
+  hold(cache::Direction::get, 1);
   index.note_freed(4);
   index.header().activity[member].store(CacheActivity::on_gpu);
   index.header().removed.store(0x51);

@@ -201,7 +201,13 @@ def test_a_prefix_comes_back_with_vllms_other_features(processes, checkpoints, v
 
 def test_what_it_cannot_cache_is_refused_at_the_start_by_name(processes, checkpoints):
     windowed = checkpoints("Mistral", sliding_window=64)
-    hybrid = checkpoints("Lfm2", layer_types=["conv", "full_attention"])
+    hybrid = checkpoints(
+        "Lfm2",
+        conv_dim=512,
+        block_dim=512,
+        block_ff_dim=1024,
+        layer_types=["conv", "full_attention"],
+    )
     for engine, cause in [
         (processes.connected(hybrid), "a Lfm2ForCausalLM: it has recurrent layers"),
         (processes.connected(windowed), "a MistralForCausalLM: .*SlidingWindowManager"),

@@ -49,7 +49,8 @@ class GpuKernels final : public Job<Kernels> {
 
   void scatter(StreamRef stream, const Scatter& job, bool is_arena_here) override {
     constexpr long long threads_for_unit = 32;
-    constexpr long long threads_for_link = 16 * most_threads;
+    // Twice as many as fill the link of an H100. A read waits for its answer, and a write does not.
+    const long long threads_for_link = (job.to_arena ? 8 : 16) * most_threads;
     const long long threads = unit_count(job) * threads_for_unit;
     void* argument = const_cast<Scatter*>(&job);
     launch(stream, Module::copies, "scatter",
