@@ -54,7 +54,8 @@ def public_names():
             yield prefix + name, value
             if is_class and name != "GroupBatchNorm":
                 members = {*dir(value), *getattr(value, "__dataclass_fields__", ())}
-                for it in members - {*dir(Mapping if issubclass(value, Mapping) else tuple)}:
+                base = next(it for it in (Mapping, tuple, object) if issubclass(value, it))
+                for it in members - {*dir(base)}:
                     if it[0] != "_" and it != "close":
                         yield f"{prefix}{name}.{it}", getattr(value, it, None)
 
