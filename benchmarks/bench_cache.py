@@ -1,5 +1,6 @@
 """A block cache's scattered copies, what they cost a running model, and opening a large one."""
 
+import functools
 import os
 import statistics
 import time
@@ -14,7 +15,9 @@ import tensorshm
 from harness import Row, other_process, start_context, timed
 
 KIB, GIB = 1 << 10, 1 << 30
-LAYERS, TOTAL_BYTES, ROUNDS = 32, GIB, 5
+#: A round is so many calls of 1 GiB each, queued one after the other.
+LAYERS, CALLS, ROUNDS = 32, 4, 5
+TOTAL_BYTES = CALLS * GIB
 BARE_KERNEL = """
 extern "C" __global__ void pieces(uint4** to, const uint4** from, int count, int words) {
   for (int piece = blockIdx.x; piece < count; piece += gridDim.x)
@@ -42,7 +45,11 @@ class Workload:
         shape = 2 * count, piece // 8
         self.layers = [torch.randint(1 << 60, shape, device="cuda") for _ in range(layers)]
         self.rows = torch.randperm(2 * count)[:count].tolist()
-        self.keys = [os.urandom(32) for _ in self.rows]
+        size = count // CALLS
+        self.calls = [
+            ([os.urandom(32) for _ in range(size)], self.layers, self.rows[first : first + size])
+            for first in range(0, count, size)
+        ]
         options = {"block_bytes": layers * piece, "capacity": TOTAL_BYTES, "device": device}
         self.cache = store.cache(f"{piece}/{layers}/{device}", **options)
         self._store = store
@@ -51,13 +58,17 @@ class Workload:
         self.cache.close()
         self._store.remove(self.cache.name)
 
-    def put(self, stream: Any = None) -> None:
-        assert self.cache.put(self.keys, self.layers, self.rows, stream=stream).count == len(
-            self.rows
-        )
+    def put(self) -> None:
+        assert sum(self.cache.put(*it).count for it in self.calls) == len(self.rows)
 
     def get(self) -> None:
-        assert self.cache.get(self.keys, self.layers, self.rows).count == len(self.rows)
+        assert sum(self.cache.get(*it).count for it in self.calls) == len(self.rows)
+
+    def one_call(self) -> list[float]:
+        put, get = (
+            functools.partial(it, *self.calls[0]) for it in (self.cache.put, self.cache.get)
+        )
+        return [rate(put, self.empty) / CALLS, rate(get) / CALLS]
 
     def empty(self) -> None:
         self.cache.put([], self.layers, []).wait()
@@ -84,7 +95,8 @@ class Workload:
         for ends in (slots, pieces), (pieces, slots):
             arguments = *map(cupy.asarray, ends), np.int32(len(pieces)), np.int32(self.piece // 16)
             bare.append(rate(lambda it=arguments: kernel((blocks,), (512,), it)))
-            batched.append(rate(lambda it=ends: bare_driver.copy_batch(*it, sizes, stream)))
+            part = [it[: len(it) // 16] for it in (*ends, sizes)]  # It is slow.
+            batched.append(rate(lambda it=part: bare_driver.copy_batch(*it, stream)) / 16)
         return bare, batched
 
 
@@ -101,11 +113,12 @@ def scattered(store: tensorshm.Store) -> Iterator[Row]:
         for piece in 8 * KIB, 32 * KIB, 64 * KIB:
             workload = Workload(store, piece, LAYERS, device)
             ours, (bare, batched) = workload.ours(), workload.others(arena, blocks)
+            alone = workload.one_call()
             workload.remove()
             wanted = [0.85 * it for it in link] if device == "cpu" else [1200, 1200]
             yield Row(
                 f"`put` and `get` of {piece // KIB} KiB pieces, arena on {device}",
-                both_ways(ours),
+                f"{both_ways(ours)}; one call, {both_ways(alone)}",
                 f"batched copies, {both_ways(batched)}",
                 f"a bare kernel, {both_ways(bare)}",
                 "85% of the link" if device == "cpu" else "1,200 GB/s",
@@ -118,7 +131,7 @@ def beside_a_model(store: tensorshm.Store) -> Iterator[Row]:
     tokens, weight = (torch.randn(it, 4096, device="cuda").bfloat16() for it in (2048, 24576))
     stream = torch.cuda.Stream()
 
-    def model_seconds(beside: Callable[[], None]) -> float:
+    def model_seconds(beside: Callable[[], Any]) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize()
         start.record()
@@ -131,10 +144,11 @@ def beside_a_model(store: tensorshm.Store) -> Iterator[Row]:
 
     for how, piece, layers in ("the kernel", 64 * KIB, LAYERS), ("the copy engine", 2 << 20, 1):
         workload, costs = Workload(store, piece, layers, "cpu"), []
+        put = functools.partial(workload.cache.put, *workload.calls[0], stream=stream)
         for _ in range(3 * ROUNDS):
             workload.empty()
             alone = model_seconds(lambda: None)
-            costs.append(model_seconds(lambda it=workload: it.put(stream)) - alone)
+            costs.append(model_seconds(put) - alone)
         yield Row(
             f"what a `put` of 1 GiB by {how} costs a running model",
             f"{1e3 * statistics.median(costs):.1f} ms, at {both_ways(workload.ours())} alone",

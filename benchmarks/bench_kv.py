@@ -97,11 +97,17 @@ def measure(processes: Any, folder: Path) -> Iterator[Row]:
     offloading = processes.engine(folder, kv_offloading_size=CAPACITY_GIB, **OPTIONS)
     plain = processes.engine(folder, **OPTIONS)
     seeds = range(1, ROUNDS + 2)
-    *_, computed = hits([ours, offloading, plain], seeds)
+    saved, offloaded, computed = hits([ours, offloading, plain], seeds)
     mine, theirs = (it[1:] for it in hits([ours, offloading], seeds))
     assert [it[1] for it in mine] == [it[1] for it in theirs], "the first tokens differ"
     fast, peer = (seconds_of(it, is_hit=True) for it in (mine, theirs))
     slow = seconds_of(computed[1:], is_hit=False)
+    yield Row(
+        f"first token of {TOKENS:,}, computed and saved",
+        milliseconds(seconds_of(saved[1:], is_hit=False)),
+        f"vLLM's offloading, {milliseconds(seconds_of(offloaded[1:], is_hit=False))}",
+        f"no connector, {milliseconds(slow)}",
+    )
     yield Row(
         f"first token of {TOKENS:,} from the host's cache",
         milliseconds(fast),

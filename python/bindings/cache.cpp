@@ -1,5 +1,8 @@
 #include "tensorshm/cache.hpp"
 
+#include <algorithm>
+#include <limits>
+
 #include "bindings.hpp"
 #include "cache/core.hpp"
 #include "core/fail.hpp"
@@ -10,10 +13,15 @@ namespace {
 
 using namespace nb::literals;
 
-/// Valid while `keys`, a list or a tuple, stays as it is.
+/// Of a list or a tuple.
+std::span<PyObject*> items_of(nb::handle sequence) {
+  return {PySequence_Fast_ITEMS(sequence.ptr()),
+          static_cast<std::size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
+}
+
+/// Valid while `keys` stays as it is.
 std::vector<std::string_view> to_cache_keys(nb::handle keys) {
-  const std::span items(PySequence_Fast_ITEMS(keys.ptr()), PySequence_Fast_GET_SIZE(keys.ptr()));
-  for (const PyObject* key : items) os::prefetch_to_read(key);
+  const std::span items = items_of(keys);
   std::vector<std::string_view> views;
   views.reserve(items.size());
   for (PyObject* key : items) {
@@ -26,23 +34,22 @@ std::vector<std::string_view> to_cache_keys(nb::handle keys) {
   return views;
 }
 
-Dims to_indices(const nb::list& indices) {
-  Dims numbers;
-  numbers.reserve(indices.size());
-  for (const nb::handle index : indices) {
-    if (nb::isinstance<nb::bool_>(index) || PyIndex_Check(index.ptr()) == 0)
-      fail<InvalidArgument>("an index must be an int, not {}", nb::inst_name(index).c_str());
-    numbers.push_back(PyNumber_AsSsize_t(index.ptr(), nullptr));  // It clips, out of any range.
-    if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  }
-  return numbers;
+/// One that is too large for 64 bits becomes one that is out of any range.
+std::int64_t to_index(PyObject* index) {
+  if (!PyLong_CheckExact(index) && (PyBool_Check(index) || PyIndex_Check(index) == 0))
+    fail<InvalidArgument>("an index must be an int, not {}", nb::inst_name(index).c_str());
+  int overflow = 0;
+  const std::int64_t number = PyLong_AsLongLongAndOverflow(index, &overflow);
+  if (number == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return overflow == 0 ? number : overflow * std::numeric_limits<std::int64_t>::max();
 }
 
 CacheTransfer start_transfer(const Cache& self, bool is_put, std::uintptr_t stream,
                              const nb::tuple& keys, const nb::list& sources,
-                             const nb::list& indices, bool keeps) {
+                             const nb::tuple& indices, bool keeps) {
   const std::vector<std::string_view> key_views = to_cache_keys(keys);
-  const Dims numbers = to_indices(indices);
+  Dims numbers(indices.size());
+  std::ranges::transform(items_of(indices), numbers.begin(), to_index);
   std::vector<TensorView> tensors;
   tensors.reserve(sources.size());
   for (const nb::handle source : sources) tensors.push_back(nb::cast<const Source&>(source).view);
@@ -76,7 +83,7 @@ void bind_cache(nb::module_& module) {
       .def("device", [](const Cache& self) { return to_string(self.device()); })
       // It keeps the GIL, which would take longer to get back than the lookup does.
       .def("match",
-           [](const Cache& self, const nb::list& keys) { return self.match(to_cache_keys(keys)); })
+           [](const Cache& self, const nb::tuple& keys) { return self.match(to_cache_keys(keys)); })
       .def("start", start_transfer)
       .def(
           "stats",

@@ -81,7 +81,7 @@ class Cache:
 
     def match(self, keys: Sequence[bytes]) -> int:
         """How many of the leading keys are present."""
-        return self._native.match(keys if type(keys) is list else _listed(keys, "keys"))
+        return self._native.match(_in_order(keys, "keys"))
 
     def put(
         self, keys: Sequence[bytes], tensors: Sequence[Any], indices: Any, *, stream: Any = None
@@ -113,8 +113,8 @@ class Cache:
             raise InvalidArgument(
                 f"tensors must be a list, as in [tensor], not {type(tensors).__name__}"
             )
-        keys = tuple(_listed(keys, "keys"))
-        indices = _listed(indices.tolist() if hasattr(indices, "tolist") else indices, "indices")
+        keys = _in_order(keys, "keys")
+        indices = _in_order(indices.tolist() if hasattr(indices, "tolist") else indices, "indices")
         borrowed = Borrowed(dict(enumerate(tensors)), stream, in_place=True)
         if not is_put:
             for number, source in enumerate(borrowed.sources):
@@ -148,8 +148,9 @@ class Cache:
         return f"<tensorshm.Cache {self._name!r} on {self._device}>"
 
 
-def _listed(values: Any, what: str) -> list[Any]:
-    is_unordered = isinstance(values, (Mapping, set, frozenset))
-    if is_unordered or isinstance(values, (bytes, str)) or not hasattr(values, "__iter__"):
+def _in_order(values: Any, what: str) -> tuple[Any, ...]:
+    if type(values) is not list and (
+        isinstance(values, (Mapping, set, frozenset, bytes, str)) or not hasattr(values, "__iter__")
+    ):
         raise InvalidArgument(f"the {what} must come in a list, not {type(values).__name__}")
-    return list(values)
+    return tuple(values)

@@ -322,14 +322,14 @@ class Cache:
         self, store: Store, name: str, block_bytes: int, capacity: int | None, device: str
     ) -> None: ...
     def device(self) -> str: ...
-    def match(self, keys: list[bytes], /) -> int: ...
+    def match(self, keys: tuple[bytes, ...], /) -> int: ...
     def start(
         self,
         is_put: bool,
         stream: int,
         keys: tuple[bytes, ...],
         sources: list[Source],
-        indices: list[int],
+        indices: tuple[int, ...],
         keeps: bool,
         /,
     ) -> CacheTransfer: ...

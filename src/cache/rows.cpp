@@ -11,8 +11,11 @@
 namespace tensorshm::cache {
 namespace {
 
-// From this size on, the copy engine fills the link, and it takes no processor from a model.
-constexpr std::uint64_t large_row_bytes = 1 << 20;
+/// From this size on, the copy engine takes a row over the link, which costs a model nothing. A get
+/// is waited for, and so goes that way only where it fills the link too.
+constexpr std::uint64_t large_row_bytes(Direction direction) {
+  return direction == Direction::put ? 256 << 10 : 1 << 20;
+}
 
 /// The highest, or -1 for none.
 std::int64_t check_indices(Cache::Indices indices) {
@@ -91,7 +94,8 @@ void Rows::add(const TensorView& tensor, std::int64_t last_index) {
 
 void Rows::copy(StreamRef stream, const Arena& arena, std::span<const Held::Block> blocks) const {
   const auto is_for_kernel = [&](const Part& part) {
-    return part.is_on_gpu && (&arena.device == gpu_ || part.row_bytes < large_row_bytes);
+    return part.is_on_gpu &&
+           (&arena.device == gpu_ || part.row_bytes < large_row_bytes(direction_));
   };
   for (std::span<const Part> rest = parts_; !rest.empty();) {
     const auto small =

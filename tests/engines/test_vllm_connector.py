@@ -188,7 +188,7 @@ def test_a_prefix_comes_back_with_vllms_other_features(processes, checkpoints, v
         "sleep": {"enable_sleep_mode": True},
         "draft": {"speculative_config": draft | {"num_speculative_tokens": 2}},
         "fp8": {"kv_cache_dtype": "fp8", "attention_backend": "TRITON_ATTN"},
-        "layout": {"environment": {"VLLM_KV_CACHE_LAYOUT": "BLHNC"}},
+        "layout": {"environment": {"VLLM_KV_CACHE_LAYOUT": "LBNHC"}},
     }[variant]
     engine = processes.connected(checkpoints(), **options)
     ordinary = processes.ordinary(checkpoints(), **LOCAL, **options)

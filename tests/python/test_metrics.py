@@ -49,6 +49,7 @@ def busy(limited):
         tx.send(bytes(256))
     rx = store.receiver("frames")
     _message = rx.recv()
+    _cache = store.cache("blocks", block_bytes=8, capacity=64)
     with store.group("ranks", rank=0, size=1, device="cpu") as group:
         group.barrier()
         yield store.directory

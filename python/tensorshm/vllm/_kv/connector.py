@@ -9,7 +9,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from . import engine
 from .messages import Greeting, Report, Step
-from .options import check_blocks, check_engine
+from .options import check_blocks, check_engine, preferred_layout
 from .scheduler import SchedulerHalf
 from .worker import WorkerHalf
 
@@ -31,8 +31,9 @@ class TensorshmConnector(base.KVConnectorBase_V1):
         vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
     @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
         check_engine(vllm_config)  # vLLM asks this before its own checks, which name no cause.
+        return preferred_layout(vllm_config)
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:

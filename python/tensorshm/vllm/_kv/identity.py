@@ -60,6 +60,16 @@ def _hash_tensors(tensors: Iterable[torch.Tensor]) -> str:
     return hashed.hexdigest()
 
 
+def _middle_of(weight: Any) -> tuple[Any, ...] | None:
+    """The arguments of `as_strided` for a little of a plain and dense weight."""
+    if not any(it is weight for it in _plain(weight)):
+        return None
+    if not (weight.is_contiguous() or (weight.dim() > 1 and weight.mT.is_contiguous())):
+        return None
+    count = min(_SAMPLE_ELEMENTS, weight.numel())
+    return (count,), (1,), weight.storage_offset() + (weight.numel() - count) // 2
+
+
 def _hash_adapter(adapter: Any) -> str:
     fields = [
         item
@@ -98,31 +108,36 @@ class RankIdentity:
         self._adapters: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.read_weights()
 
-    def _weights(self) -> Iterator[torch.Tensor]:
-        return (it for table, name in self._places for it in _plain(table.get(name)))
-
-    def _sample(self) -> list[bytes]:
-        """A little from the middle of each weight."""
-        pieces = collections.defaultdict(list)
-        for weight in self._weights():
-            if weight.is_contiguous() or (weight.dim() > 1 and weight.mT.is_contiguous()):
-                count = min(_SAMPLE_ELEMENTS, weight.numel())
-                start = weight.storage_offset() + (weight.numel() - count) // 2
-                piece = weight.data.as_strided((count,), (1,), start)
-                pieces[weight.device].append(piece.view(torch.uint8))
-        return [torch.cat(it).cpu().numpy().tobytes() for it in pieces.values()]
+    def _sample(self) -> list[bytes] | None:
+        """None if a weight has been replaced by one that is unlike it."""
+        try:
+            with torch.inference_mode():
+                groups = [
+                    torch.cat([table[name].as_strided(*view) for table, name, view in group])
+                    for group in self._samples.values()
+                ]
+        except (KeyError, AttributeError, RuntimeError):
+            return None
+        return [it.view(torch.uint8).cpu().numpy().tobytes() for it in groups]
 
     def read_weights(self) -> None:
+        """It keeps where the weights are, and not their memory, which their owner may free."""
         models = self._worker.get_model(), self._worker.get_draft_model()
-        self._places = [
+        places = [
             (table, name)
-            for model in filter(None, models)
+            for model in models
+            if model is not None
             for module in model.modules()
             for table in (module._parameters, module._buffers)
             for name in table
             if name not in module._non_persistent_buffers_set
         ]
-        self._hashed, self._sampled = _hash_tensors(self._weights()), self._sample()
+        self._hashed = _hash_tensors(it for table, name in places for it in _plain(table[name]))
+        self._samples = collections.defaultdict(list)
+        for table, name in places:
+            if view := _middle_of(weight := table[name]):
+                self._samples[weight.device, weight.dtype].append((table, name, view))
+        self._sampled = self._sample()
 
     def sample_weights(self) -> bool:
         """Reads them all if a sample shows a change, and says whether it did."""

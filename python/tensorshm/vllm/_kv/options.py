@@ -72,6 +72,15 @@ def check_blocks(config: Any, kv_cache: Any) -> None:
     )
 
 
+def preferred_layout(config: Any) -> str | None:
+    """With a block's layers side by side, the copy engine saves it, at no cost to the model.
+
+    Kernels may split the blocks of MLA and large ones, which vLLM refuses in that layout.
+    """
+    may_be_split = config.model_config.use_mla or config.cache_config.block_size > 64
+    return None if may_be_split or config.device_config.device_type != "cuda" else "BLHNC"
+
+
 def _default_capacity(store: Store) -> int:
     """An eighth of the host's memory, and at most half of what the daemon's limit allows."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

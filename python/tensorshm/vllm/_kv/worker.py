@@ -49,6 +49,7 @@ class WorkerHalf:
         self._load_stream, self._save_stream = (
             torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(2)
         )
+        self._output_stream = getattr(worker.model_runner, "output_copy_stream", None)
         self._cache = open_cache(config, block_bytes)
         self._cache.get([], self._pages, [], stream=self._load_stream).wait()  # It registers.
         logger.info(
@@ -122,7 +123,9 @@ class WorkerHalf:
             keys += own
             block_ids += job.block_ids[: len(own)]
         if keys and stream is not None:
-            stream.wait_stream(torch.cuda.current_stream())
+            # The step's tokens leave by the same copy engine, and must not queue behind the blocks.
+            for earlier in filter(None, (torch.cuda.current_stream(), self._output_stream)):
+                stream.wait_stream(earlier)
         transfer = self._start(self._cache.put, keys, block_ids, stream)
         if transfer and transfer.count and stream is not None:
             self._saves.append(_Save(transfer, set(block_ids), stream.record_event()))
