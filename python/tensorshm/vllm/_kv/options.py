@@ -4,6 +4,7 @@ import contextlib
 import os
 from typing import Any
 
+import torch
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, HiddenStateCacheSpec
 
@@ -67,7 +68,9 @@ def check_blocks(config: Any, kv_cache: Any) -> None:
                 manager is not FullAttentionManager
             ),
             f"a layer's cache is a {''.join(odd[:1])}": odd,
-            f"the layout {layout.name} scatters each block": not layout.is_block_compact,
+            f"the layout {layout.name} scatters each block, and LBHNC would not": (
+                not layout.is_block_compact
+            ),
         },
     )
 
@@ -77,6 +80,8 @@ def preferred_layout(config: Any) -> str | None:
 
     Kernels may split the blocks of MLA and large ones, which vLLM refuses in that layout.
     """
+    if torch.version.hip:  # Its own attention prefers a layout that scatters each block.
+        return "LBHNC"
     may_be_split = config.model_config.use_mla or config.cache_config.block_size > 64
     return None if may_be_split or config.device_config.device_type != "cuda" else "BLHNC"
 
