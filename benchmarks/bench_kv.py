@@ -24,6 +24,7 @@ OPTIONS = {
     "max_num_batched_tokens": 8192,
     "max_num_seqs": 64,
     "kv_cache_memory_bytes": 11 << 30,
+    "gpu_memory_utilization": 0.3,
 }
 BLOCK_BYTES = (
     16 * 2 * 2 * SIZES["num_hidden_layers"] * SIZES["num_key_value_heads"] * SIZES["head_dim"]

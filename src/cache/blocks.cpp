@@ -110,8 +110,10 @@ bool Blocks::reserve(Taking& taking, std::size_t most, Held& held) {
       index_.note_freed(claimed->block);
       return false;
     }
-    held.blocks.push_back({claimed->block, position, static_cast<std::uint32_t>(bytes.size())});
-    held.keys += bytes;
+    held.blocks.push_back({claimed->block, position});
+    // Of two that insert a key and then look, at least one sees the other.
+    if (table_.find(key, [&](const Found& it) { return it.block != claimed->block; }))
+      held.contested.emplace_back(bytes);
   }
   return taking.done < taking.absent.size();
 }
@@ -132,16 +134,17 @@ void Blocks::discard(const Held& held) const {
   for (const Held::Block& block : held.blocks) drop(block.number);
 }
 
-// Of the members that wrote one key at the same time, the last to finish sees all their blocks.
+// The first whole block stays, so two that do this at once agree. A failed change starts over.
 void Blocks::drop_twins(const Key& key) const {
-  std::optional<std::uint32_t> first;
-  table_.find(key, [&](const Found& it) {
-    if (it.state.phase != BlockPhase::ready) return false;
-    if (!first) first = it.block;
-    if (it.block != first && record(it.block).change(it.state, it.state.in(BlockPhase::free)))
-      index_.note_freed(it.block);
-    return false;
-  });
+  for (std::optional<Found> kept; (kept = table_.find_ready(key));) {
+    const auto twin = table_.find(key, [&](const Found& it) { return it.block != kept->block; });
+    if (!twin) return;
+    const bool is_whole = twin->state.phase == BlockPhase::ready;
+    if (is_whole && table_.find_ready(key).value_or(*twin).block != kept->block) continue;
+    const BlockPhase next = is_whole ? BlockPhase::free : BlockPhase::discarded;
+    if (record(twin->block).change(twin->state, twin->state.in(next)) && is_whole)
+      index_.note_freed(twin->block);
+  }
 }
 
 void Blocks::release(const Held& held) {
@@ -149,7 +152,6 @@ void Blocks::release(const Held& held) {
     for (const Held::Block& block : held.blocks) unpin(block.number);
     return;
   }
-  std::string_view keys = held.keys;
   for (const Held::Block& own : held.blocks) {
     BlockRecord& block = record(own.number);
     // One that was whole may have been evicted since, and be a part of a later transfer.
@@ -159,9 +161,8 @@ void Blocks::release(const Held& held) {
       block.state.store(state.in(BlockPhase::free).word());
       index_.note_freed(own.number);
     }
-    drop_twins(table_.key_of(keys.substr(0, own.key_bytes)));
-    keys.remove_prefix(own.key_bytes);
   }
+  for (const std::string& key : held.contested) drop_twins(table_.key_of(key));
 }
 
 void Blocks::clear() const {

@@ -15,14 +15,13 @@ struct Held {
   struct Block {
     std::uint32_t number = 0;
     std::uint32_t position = 0;  ///< Of its key in the call.
-    std::uint32_t key_bytes = 0;
   };
 
   Direction direction = Direction::get;
   /// A put's blocks are whole once it is finished.
   protocol::Ticket ticket{};
   std::vector<Block> blocks{};
-  std::string keys{};  ///< Of a put's blocks, end to end.
+  std::vector<std::string> contested{};  ///< The keys that another put was writing too.
 };
 
 /// A call whose blocks are taken a part at a time, so that the copy can start early.

@@ -45,14 +45,17 @@ void Victims::scan(const Uses& own) {
     candidates_.resize(wanted);
   };
   freed_seen_ = index_.header().freed_count.load();
-  for (std::uint32_t block = 0; block < blocks.size(); ++block) {
+  std::size_t free = 0;
+  for (std::uint32_t block = 0; block < blocks.size() && free < wanted; ++block) {
     const BlockState state = index_.settle(blocks[block]);
     const Candidate it{state.phase == BlockPhase::free ? 0 : blocks[block].last_use.load(), block};
     if (it > cutoff || state.is_with_writer() || own.has(it.last_use) || blocks[block].is_pinned())
       continue;
     candidates_.push_back(it);
+    free += it.last_use == 0 ? 1 : 0;
     if (candidates_.size() == 2 * wanted) keep_oldest();
   }
+  if (free == wanted) std::erase_if(candidates_, [](auto& it) { return it.last_use != 0; });
   keep_oldest();
   // Free blocks come in order already.
   if (!std::ranges::is_sorted(candidates_)) std::ranges::sort(candidates_);

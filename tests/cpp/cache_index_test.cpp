@@ -93,6 +93,11 @@ void expect_whole_capacity(CacheUser& user) {
   EXPECT_EQ(user.get(fresh), fresh.size());
 }
 
+void expect_no_twins(const CacheUser& user) {
+  const auto is_there = [&](unsigned number) { return user.match({number}) == 1; };
+  EXPECT_EQ(user.shared.index.count_ready(), std::ranges::count_if(run_of(1, 10), is_there));
+}
+
 /// Three members whose GPUs run late, and a daemon, in an order that a seed decides. After the
 /// chosen write to the index, its writer is killed, or stands still while the others go on.
 class CacheSimulation {
@@ -112,6 +117,7 @@ class CacheSimulation {
     EXPECT_LT(steps, 20'000) << "it hangs";
     // One that has been there all along must see all the room too.
     const auto survivor = std::ranges::find(actors_, false, &Actor::dead);
+    if (!kills_) expect_no_twins(survivor->user);
     expect_whole_capacity(survivor->user);
     return writes_left_ <= 0;
   }
