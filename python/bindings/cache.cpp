@@ -1,7 +1,6 @@
 #include "tensorshm/cache.hpp"
 
 #include <algorithm>
-#include <limits>
 
 #include "bindings.hpp"
 #include "cache/core.hpp"
@@ -34,14 +33,14 @@ std::vector<std::string_view> to_cache_keys(nb::handle keys) {
   return views;
 }
 
-/// One that is too large for 64 bits becomes one that is out of any range.
 std::int64_t to_index(PyObject* index) {
   if (!PyLong_CheckExact(index) && (PyBool_Check(index) || PyIndex_Check(index) == 0))
     fail<InvalidArgument>("an index must be an int, not {}", nb::inst_name(index).c_str());
   int overflow = 0;
   const std::int64_t number = PyLong_AsLongLongAndOverflow(index, &overflow);
   if (number == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
-  return overflow == 0 ? number : overflow * std::numeric_limits<std::int64_t>::max();
+  if (overflow != 0) fail<InvalidArgument>("an index of more than 63 bits is out of range");
+  return number;
 }
 
 CacheTransfer start_transfer(const Cache& self, bool is_put, std::uintptr_t stream,

@@ -56,7 +56,7 @@ class Cache:
         self,
         store: _core.Store,
         name: str,
-        block_bytes: int,
+        block_bytes: int | str,
         capacity: int | str | None,
         device: str,
     ) -> None:

@@ -294,7 +294,7 @@ class Store:
         return Group(self._native, name, rank, size, device, timeout)
 
     def cache(
-        self, name: str, *, block_bytes: int, capacity: int | str | None, device: Any = "cpu"
+        self, name: str, *, block_bytes: int | str, capacity: int | str | None, device: Any = "cpu"
     ) -> Cache:
         """Opens a cache of blocks, with room for `capacity` bytes. The first caller makes it.
 

@@ -48,7 +48,13 @@ Rows::Rows(Direction direction, std::span<const TensorView> tensors, Cache::Indi
         "one row of each of the {} tensors adds up to {} bytes, and the cache's blocks have {}",
         tensors.size(), block_bytes_, block_bytes);
   }
-  if (direction == Direction::get) check_distinct(indices, last_index);
+  if (direction == Direction::put) return;
+  check_distinct(indices, last_index);
+  std::vector<const std::byte*> starts;
+  for (const Part& part : parts_) starts.push_back(part.data);
+  std::ranges::sort(starts);
+  if (std::ranges::adjacent_find(starts) != starts.end())
+    fail<InvalidArgument>("a tensor is given twice, and a row takes one part of a block");
 }
 
 void Rows::add(const TensorView& tensor, std::int64_t last_index) {

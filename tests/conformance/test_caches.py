@@ -124,6 +124,8 @@ def test_bad_input_is_refused_with_its_cause_and_changes_nothing(store):
     ]:
         with pytest.raises(tensorshm.InvalidArgument, match=cause):
             cache.get([b"old", b"old"], [tensor], indices)
+    with pytest.raises(tensorshm.InvalidArgument, match="a tensor is given twice"):
+        cache.get([b"old"], [ROWS[:, :8]] * 2, [0])
     with pytest.raises(tensorshm.InvalidArgument, match="key 1 has 65 bytes"):
         cache.match([b"old", bytes(65)])
     assert cache.stats() == before
@@ -154,7 +156,9 @@ def test_a_cache_has_its_name_until_it_is_removed(store, rig):
         put(first, rig, [1])
     with pytest.raises(tensorshm.Closed, match="'kv' is closed"):
         first.stats()
-    with pytest.raises(tensorshm.Conflict, match="has 8 blocks of 5101 bytes on the host, not 9"):
+    with pytest.raises(
+        tensorshm.Conflict, match=r"8 blocks of 5101 bytes \(39.9 KiB\) on the host, not 9"
+    ):
         open_cache(store, 9)
     for other_use in store.get, store.receiver, lambda name: store.put(name, b"x", device="cpu"):
         with pytest.raises(tensorshm.Conflict, match="'kv' is a cache"):

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("vllm")
 
-from support.engines import BLOCK_SIZE, UPDATABLE, RemoteError, random_model, write_adapter
+from support.engines import BLOCK_SIZE, SMALL, UPDATABLE, RemoteError, random_model, write_adapter
 
 #: Three blocks, and a few tokens.
 CACHED = 3 * BLOCK_SIZE
@@ -151,6 +151,81 @@ def test_blocks_follow_the_weights_through_updates(processes, checkpoints):
     assert own.complete(prompt(1)) == old
 
 
+def steer(model):
+    model.hook = model.model.layers[0].mlp.register_forward_hook(lambda *args: args[2] * 3)
+
+
+def test_a_model_that_is_changed_in_another_way_gets_no_blocks_until_that_is_undone(
+    processes, checkpoints
+):
+    def attention(model):
+        return model.model.layers[0].self_attn
+
+    def negate_rotary_table(model):
+        attention(model).rotary_emb.cos_sin_cache.data.neg_()
+
+    def negate_scale(model):
+        attention(model).attn.impl.scale *= -1
+
+    engine = processes.connected(checkpoints())
+    wanted = engine.complete(prompt(1))[0], CACHED
+    for change, undo in [
+        (steer, lambda model: model.hook.remove()),
+        (negate_rotary_table, negate_rotary_table),
+        (negate_scale, negate_scale),
+    ]:
+        engine.call("apply_model", change)
+        assert [engine.complete(prompt(1))[1] for _ in range(2)] == [0, CACHED]
+        engine.call("apply_model", undo)
+        assert engine.complete(prompt(1)) == wanted
+
+
+def write_llava(folder):
+    import tokenizers
+    import transformers
+
+    words = {"<image>": 0, "word": 1}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="word"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, extra_special_tokens={"image_token": "<image>"}
+    )
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    strategy = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    transformers.LlavaProcessor(images, tokenizer, patch_size=4, **strategy).save_pretrained(folder)
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=128,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        image_size=32,
+        patch_size=4,
+    )
+    text = transformers.Qwen3Config(**SMALL, architectures=["Qwen3ForCausalLM"])
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=0)
+    transformers.LlavaForConditionalGeneration(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
+def test_an_images_blocks_are_its_own_and_never_from_an_old_embedding(processes, tmp_path):
+    from PIL import Image
+
+    def ask(colour):
+        media = {"multi_modal_data": {"image": Image.new("RGB", (32, 32), colour)}}
+        return engine.complete([1, 0, 1, 1, 1], extra=media)
+
+    def change_projector(model):
+        next(it for name, it in model.named_parameters() if "linear_2" in name).data.neg_()
+
+    options = {"skip_tokenizer_init": False, "model_impl": "transformers"}
+    engine = processes.connected(write_llava(tmp_path / "llava"), **options)
+    assert [ask(it)[1] for it in ("red", "blue", "red")] == [0, 0, 2 * BLOCK_SIZE]
+    engine.call("apply_model", change_projector)
+    assert [ask("red")[1] for _ in range(2)] == [0, 0]
+    engine.run(lambda state: state.llm.llm_engine.reset_encoder_cache())
+    assert [ask("red")[1] for _ in range(2)] == [0, 2 * BLOCK_SIZE]
+
+
 @pytest.mark.parametrize("kind", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_each_rank_has_blocks_of_its_own(processes, checkpoints, rig, kind):
     if rig.is_gpu and rig.driver.device_count() < 2:
@@ -208,7 +283,12 @@ def test_what_it_cannot_cache_is_refused_at_the_start_by_name(processes, checkpo
         block_ff_dim=1024,
         layer_types=["conv", "full_attention"],
     )
+    several = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    several["kv_connector_extra_config"] = {
+        "connectors": [several | {"kv_connector": "TensorshmConnector"}]
+    }
     for engine, cause in [
+        (processes.ordinary(checkpoints(), kv_transfer_config=several), "in a MultiConnector"),
         (processes.connected(hybrid), "a Lfm2ForCausalLM: it has recurrent layers"),
         (processes.connected(windowed), "a MistralForCausalLM: .*SlidingWindowManager"),
         (processes.connected(checkpoints(), {"size": 1}), "has no option 'size'"),

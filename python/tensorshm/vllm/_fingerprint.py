@@ -20,7 +20,7 @@ from .. import Unsupported
 from ._entries import PREFIX
 
 _FORMAT = 1
-_WEIGHT_FILES = ".safetensors", ".bin", ".pt", ".pth", ".index.json"
+WEIGHT_FILES = ".safetensors", ".bin", ".pt", ".pth", ".index.json"
 _TOKENIZER_FILES = ".json", ".txt", ".model", ".tiktoken", ".py"
 _SAMPLES = 64
 #: Settings that leave the weights alone. Any other counts, also one that a later vLLM adds.
@@ -47,7 +47,7 @@ class Checkpoint(NamedTuple):
 
     def state(self) -> str:
         nearby = (*self.folder.glob("*"), *self.folder.glob("*/*"))
-        others = [str(it) for it in nearby if it.name.endswith(_WEIGHT_FILES)]
+        others = [str(it) for it in nearby if it.name.endswith(WEIGHT_FILES)]
         return digest(
             [file_stats(self.folder, [*self.files, *others]), _samples(sorted(self.files))]
         )

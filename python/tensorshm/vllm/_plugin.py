@@ -46,6 +46,7 @@ _HOOKS = {
         f"{_LOADERS}.reload.direct:direct_reload_enabled",
         "vllm.v1.core.kv_cache_utils:generate_block_hash_extra_keys",
         "vllm.v1.engine.core:EngineCore.collective_rpc",
+        "vllm.v1.engine.core:EngineCore.reset_encoder_cache",
         "vllm.v1.engine.core:EngineCore.reset_prefix_cache",
         "vllm.v1.kv_cache_layout:KVCacheLayout.is_block_compact",
         "vllm.v1.metrics.cache_hit_source:CacheHitSource",

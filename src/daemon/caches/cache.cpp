@@ -27,7 +27,8 @@ os::Fd watch_gpu_work(const os::SharedFd& witness) {
 }
 
 std::string describe_shape(const protocol::CacheShape& shape) {
-  return fmt::format("{} blocks of {} bytes on {}", shape.blocks, shape.block_bytes,
+  return fmt::format("{} blocks of {} bytes ({}) on {}", shape.blocks, shape.block_bytes,
+                     format_bytes(shape.blocks * shape.block_bytes),
                      name_of({shape.kind, shape.device_uuid}));
 }
 

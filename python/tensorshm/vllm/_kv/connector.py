@@ -47,10 +47,12 @@ class TensorshmConnector(base.KVConnectorBase_V1):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._worker = WorkerHalf(engine.calling_worker(), self._kv_cache_config, kv_caches)
+        worker = engine.calling_worker()
+        check_engine(worker.vllm_config)  # Under another connector, it has another configuration.
+        self._worker = WorkerHalf(worker, self._kv_cache_config, kv_caches)
 
     def get_handshake_metadata(self) -> Greeting:
-        return self._worker.greeting
+        return self._worker.greet()
 
     def handle_preemptions(self, kv_connector_metadata: Step) -> None:
         self._worker.begin_step(kv_connector_metadata)

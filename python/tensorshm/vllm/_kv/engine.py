@@ -3,6 +3,7 @@
 import functools
 import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.engine.core import EngineCore
@@ -32,25 +33,29 @@ def _listener_of(engine: Any) -> SchedulerHalf | None:
     return _listeners[manager]() if manager is not None and manager in _listeners else None
 
 
+def _watch(method: str, tell: Callable[[SchedulerHalf, Any], None]) -> None:
+    """`tell` gets the result, or None if the method raises."""
+    original = getattr(EngineCore, method)
+
+    @functools.wraps(original)
+    def watched(engine: Any, *arguments: Any, **options: Any) -> Any:
+        result = None
+        try:
+            result = original(engine, *arguments, **options)
+        finally:
+            if listener := _listener_of(engine):
+                tell(listener, result)
+        return result
+
+    setattr(EngineCore, method, watched)
+
+
 @functools.cache
 def _watch_engines() -> None:
-    call, reset = EngineCore.collective_rpc, EngineCore.reset_prefix_cache
-
-    # Every update and reload goes through this, as does any function of a trainer's own.
-    @functools.wraps(call)
-    def watched_call(engine: Any, *arguments: Any, **options: Any) -> Any:
-        if listener := _listener_of(engine):
-            listener.note_call()
-        return call(engine, *arguments, **options)
-
-    @functools.wraps(reset)
-    def watched_reset(engine: Any, *arguments: Any, **options: Any) -> Any:
-        has_succeeded = reset(engine, *arguments, **options)
-        if listener := _listener_of(engine):
-            listener.note_local_reset(has_succeeded)
-        return has_succeeded
-
-    EngineCore.collective_rpc, EngineCore.reset_prefix_cache = watched_call, watched_reset
+    # Every update and reload goes through the first, as does any function of a trainer's own.
+    _watch("collective_rpc", lambda it, _: it.note_call())
+    _watch("reset_prefix_cache", SchedulerHalf.note_prefix_reset)
+    _watch("reset_encoder_cache", lambda it, _: it.note_encoder_reset())
 
 
 def listen(manager: Any, listener: SchedulerHalf) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._fingerprint import as_json, digest, file_stats, settings_of
+from .._fingerprint import WEIGHT_FILES, as_json, digest, file_stats, settings_of
 
 _IDENTITY_BYTES = 16
 _ROW_WORDS = 1 << 16
@@ -87,7 +87,8 @@ def _settings(config: Any, device: torch.device) -> list[Any]:
     ropes = set(re.findall(r"'rope_type': '(\w+)'", repr(model.hf_config.to_dict())))
     # A model may keep weights outside its parameters, and images depend on the processor's files.
     folder = Path(model.model)
-    files = file_stats(folder, folder.iterdir()) if os.path.isdir(folder) else model.model
+    nearby = [it for it in folder.glob("*") if it.name.endswith((*WEIGHT_FILES, ".json"))]
+    files = file_stats(folder, nearby) or model.model
     draft = config.speculative_config
     return [
         settings_of(config),
@@ -100,15 +101,45 @@ def _settings(config: Any, device: torch.device) -> list[Any]:
     ]
 
 
+def _hooks_of(module: torch.nn.Module) -> list[Any]:
+    """Without those by which transformers collects outputs, which it adds on first use."""
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    foreign = [it for it in hooks if not getattr(it, "__module__", "").startswith("transformers.")]
+    return [type(module), vars(module).get("forward"), *foreign]
+
+
+def _hash_others(modules: list[torch.nn.Module]) -> str:
+    """Of what a checkpoint lacks: tables such as the rotary one, and numbers such as scales."""
+    tables = [
+        it._buffers.get(name) for it in modules for name in sorted(it._non_persistent_buffers_set)
+    ]
+    numbers = [
+        value
+        for module in modules
+        for owner in (module, getattr(module, "impl", None))
+        for _, value in sorted(getattr(owner, "__dict__", {}).items())
+        if type(value) is float
+    ]
+    floats = (it for table in tables for it in _plain(table) if it.is_floating_point())
+    return digest([numbers, _hash_tensors(floats)])
+
+
 class RankIdentity:
     def __init__(self, worker: Any, layout: Any, device: torch.device) -> None:
         """`layout` describes this rank's blocks."""
         self._worker = worker
         self._fixed = digest([layout, worker.rank, _settings(worker.vllm_config, device)])
         self._adapters: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        # These may differ between engines that compute the same, so only a change to them counts.
+        self._first_others = _hash_others(self._modules())
+        self._first_hooks = list(map(_hooks_of, self._modules()))
         self.read_weights()
 
-    def _sample(self) -> list[bytes] | None:
+    def _modules(self) -> list[torch.nn.Module]:
+        models = self._worker.get_model(), self._worker.get_draft_model()
+        return [module for it in models if it is not None for module in it.modules()]
+
+    def _sample(self) -> list[Any] | None:
         """None if a weight has been replaced by one that is unlike it."""
         try:
             with torch.inference_mode():
@@ -118,21 +149,27 @@ class RankIdentity:
                 ]
         except (KeyError, AttributeError, RuntimeError):
             return None
-        return [it.view(torch.uint8).cpu().numpy().tobytes() for it in groups]
+        pieces = [it.view(torch.uint8).cpu().numpy().tobytes() for it in groups]
+        return [*pieces, sum(map(len, self._hooks))]
 
     def read_weights(self) -> None:
         """It keeps where the weights are, and not their memory, which their owner may free."""
-        models = self._worker.get_model(), self._worker.get_draft_model()
-        places = [
+        modules = self._modules()
+        places: list[tuple[Any, str]] = [
             (table, name)
-            for model in models
-            if model is not None
-            for module in model.modules()
+            for module in modules
             for table in (module._parameters, module._buffers)
             for name in table
             if name not in module._non_persistent_buffers_set
         ]
         self._hashed = _hash_tensors(it for table, name in places for it in _plain(table[name]))
+        if (others := _hash_others(modules)) != self._first_others:
+            self._hashed += others
+        if list(map(_hooks_of, modules)) != self._first_hooks:
+            self._hashed += os.urandom(16).hex()  # Nobody can tell what code does.
+        self._hooks = [
+            hooks for it in modules for hooks in (it._forward_pre_hooks, it._forward_hooks)
+        ]
         self._samples = collections.defaultdict(list)
         for table, name in places:
             if view := _middle_of(weight := table[name]):
@@ -140,10 +177,11 @@ class RankIdentity:
         self._sampled = self._sample()
 
     def sample_weights(self) -> bool:
-        """Reads them all if a sample shows a change, and says whether it did."""
-        if has_changed := self._sample() != self._sampled:
+        """Reads them all if a sample differs, and says whether they have changed."""
+        before = self._hashed
+        if self._sample() != self._sampled:
             self.read_weights()
-        return has_changed
+        return self._hashed != before
 
     def of(self, lora: Any, *, may_load: bool) -> bytes:
         """Empty for an adapter that is not loaded."""

@@ -1,4 +1,4 @@
-"""What the scheduler knows of its workers' identities, and of what its own prefix cache holds."""
+"""What the scheduler knows of its workers' identities, and of what vLLM's own caches hold."""
 
 import itertools
 from typing import Any
@@ -6,6 +6,31 @@ from typing import Any
 from .messages import Adapter, Check, Identities, Step, adapter_of
 
 _MIXED: Identities = ()
+
+
+class Provenance:
+    """What the contents of one of vLLM's own caches were computed with, since its last reset.
+
+    Those tell adapters apart by name and path, and weights not at all.
+    """
+
+    def __init__(self) -> None:
+        self._by_adapter: dict[Any, Identities] = {}
+
+    def note_identities(self, adapter: Adapter, identities: Identities) -> None:
+        if self._by_adapter.get(adapter and adapter[1:], identities) != identities:
+            self._by_adapter[adapter and adapter[1:]] = _MIXED
+
+    def note_use(self, lora: Any, identities: Identities) -> bool:
+        """Says whether all that the cache has for that adapter has these identities."""
+        adapter = adapter_of(lora)
+        kind = adapter and adapter[1:]
+        self._by_adapter.setdefault(kind, identities)
+        self.note_identities(adapter, _MIXED if lora and lora.load_inplace else identities)
+        return self._by_adapter[kind] == identities
+
+    def reset(self) -> None:
+        self._by_adapter.clear()
 
 
 class KnownIdentities:
@@ -18,9 +43,7 @@ class KnownIdentities:
         #: The questions since the last doubt, and the answers so far to any question.
         self._asked: dict[Adapter, int] = {}
         self._answers: dict[int, tuple[Adapter, dict[int, bytes]]] = {}
-        #: What the blocks in vLLM's own prefix cache were computed with. That cache tells adapters
-        #: apart by name and path, and weights not at all.
-        self._local: dict[Any, Identities] = {}
+        self.prefix_cache, self.encoder_cache = Provenance(), Provenance()
 
     def get(self, lora: Any) -> Identities | None:
         """None until the workers have answered."""
@@ -51,20 +74,9 @@ class KnownIdentities:
             return None
         del self._answers[number]
         identities = tuple(it for _, it in sorted(parts.items()))
-        if self._local.get(adapter and adapter[1:], identities) != identities:
-            self._local[adapter and adapter[1:]] = _MIXED
+        for cache in self.prefix_cache, self.encoder_cache:
+            cache.note_identities(adapter, identities)
         if self._asked.get(adapter) == number:
             del self._asked[adapter]
             self._known[adapter] = identities
         return adapter, identities
-
-    def note_computing(self, lora: Any, identities: Identities) -> bool:
-        """Says whether all of that adapter's blocks in vLLM's own cache have these identities."""
-        kind = lora and (lora.lora_name, lora.lora_path)
-        is_changing = lora is not None and lora.load_inplace
-        if is_changing or self._local.setdefault(kind, identities) != identities:
-            self._local[kind] = _MIXED
-        return self._local[kind] == identities
-
-    def note_local_reset(self) -> None:
-        self._local.clear()

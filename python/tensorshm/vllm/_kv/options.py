@@ -25,6 +25,14 @@ def _refuse_any(config: Any, obstacles: dict[str, Any]) -> None:
 
 
 def check_engine(config: Any) -> None:
+    outer = config.kv_transfer_config.kv_connector
+    _refuse_any(
+        config,
+        {
+            f"it cannot vouch for the blocks that others in a {outer} load": outer
+            == "MultiConnector"
+        },
+    )
     for name, value in config.kv_transfer_config.kv_connector_extra_config.items():
         if name not in _OPTIONS:
             raise InvalidArgument(
@@ -43,7 +51,7 @@ def check_engine(config: Any) -> None:
         {
             "it has recurrent layers, as Mamba does": model.is_hybrid or model.is_attention_free,
             "it is a diffusion model": model.is_diffusion,
-            "its prefixes cannot be reused": not model.is_prefix_caching_supported,
+            "its attention or pooling bars prefix caching": not model.is_prefix_caching_supported,
             "HiSparse keeps its cache": config.attention_config.hisparse_config is not None,
             "context parallelism splits its blocks": is_split,
             "its ranks each have a scheduler": is_launched and parallel.world_size > 1,
@@ -99,7 +107,11 @@ def open_cache(config: Any, block_bytes: int) -> Cache:
     name = f"{options.get('name', 'vllm/kv')}/{block_bytes}"
     with connect(options.get("directory")) as store:
         if "capacity" in options:
-            return store.cache(name, block_bytes=block_bytes, capacity=options["capacity"])
+            try:
+                return store.cache(name, block_bytes=block_bytes, capacity=options["capacity"])
+            except Conflict as error:
+                advice = "leave TensorshmConnector's capacity out to share it, or set its name"
+                raise Conflict(f"{error}; or {advice}") from None
         capacity = _default_capacity(store)
         while True:
             with contextlib.suppress(NotFound):

@@ -1,5 +1,6 @@
 """The connector's half in the scheduler: which blocks to load, and which to save."""
 
+import collections
 import functools
 import socket
 import time
@@ -45,8 +46,8 @@ class SchedulerHalf:
         self._block_size = manager.kv_cache_config.kv_cache_groups[0].block_size
         self._requests: dict[str, _Progress] = {}
         self._next = Step()
-        #: It counts the connector's resets since the weights last changed, and is in every key.
-        self._resets = 0
+        #: How often the connector was reset while it had these weights. That is in every key.
+        self._resets: collections.Counter[Identities] = collections.Counter()
 
     def _can_be_cached(self, request: Any) -> bool:
         lora, media = request.lora_request, self._config.model_config.multimodal_config
@@ -57,8 +58,8 @@ class SchedulerHalf:
         return not (request.resumable or has_numbers or (lora is not None and lora.load_inplace))
 
     def _hashes(self, progress: _Progress, first: int, end: int) -> list[bytes]:
-        hashes = progress.hashes.between(first, end)
-        return [b"%b%d" % (it, self._resets) for it in hashes] if self._resets else hashes
+        hashes, resets = progress.hashes.between(first, end), self._resets[self._weights]
+        return [b"%b%d" % (it, resets) for it in hashes] if resets else hashes
 
     def _job(self, progress: _Progress, first: int, end: int) -> Job:
         request = progress.request
@@ -82,12 +83,15 @@ class SchedulerHalf:
         """How many more tokens the cache has, or None until that can be told."""
         progress = self._requests[request.request_id]
         before, progress.identities, progress.saved = progress.identities, None, 0
-        if (identities := self._known.get(request.lora_request)) is None:
+        known, lora = self._known, request.lora_request
+        weights, identities = known.get(None), known.get(lora)
+        if weights is None or identities is None:
             return None
-        is_local_sound = self._known.note_computing(request.lora_request, identities)
-        if not (is_local_sound or computed_tokens == 0) or not all(identities):
-            return 0
-        if not self._can_be_cached(request):
+        # What is computed from an older version's blocks or embeddings belongs to neither version.
+        is_sound = [known.prefix_cache.note_use(lora, identities) or computed_tokens == 0]
+        if request.mm_features:
+            is_sound += map(known.encoder_cache.note_use, (None, lora), (weights, identities))
+        if not (all(is_sound) and all(identities) and self._can_be_cached(request)):
             return 0
         progress.identities, first = identities, computed_tokens // self._block_size
         if request.skip_reading_external_kv or not self._config.kv_transfer_config.is_kv_consumer:
@@ -151,8 +155,8 @@ class SchedulerHalf:
             if (answer := self._known.hear(*part)) is None:
                 continue
             adapter, identities = answer
-            if adapter is None and identities != self._weights:
-                self._weights, self._resets = identities, 0
+            if adapter is None:
+                self._weights = identities
             for it in self._requests.values():
                 if adapter_of(it.request.lora_request) == adapter and it.identities != identities:
                     it.identities = None
@@ -164,16 +168,19 @@ class SchedulerHalf:
         self._known.doubt(Check.ALL)
         self._next.last_saves.clear()
 
-    def note_local_reset(self, has_succeeded: bool) -> None:
+    def note_prefix_reset(self, has_succeeded: bool) -> None:
         """vLLM's own prefix cache is reset after weights have changed, and before a sleep."""
         self._known.doubt(Check.SAMPLE)
         self._next.last_saves.clear()
         if has_succeeded:
-            self._known.note_local_reset()
+            self._known.prefix_cache.reset()
+
+    def note_encoder_reset(self) -> None:
+        self._known.encoder_cache.reset()
 
     def reset(self) -> None:
         """This engine stops seeing the blocks so far. They are still right for other engines."""
-        self._resets += 1
+        self._resets[self._weights] += 1
         for progress in self._requests.values():
             progress.identities = None
 

@@ -1,5 +1,6 @@
 """The connector's half in each worker: the copies, on two streams beside the model's."""
 
+import functools
 import socket
 from typing import Any, NamedTuple
 
@@ -40,11 +41,8 @@ class WorkerHalf:
         self._pages = _pages(kv_cache, layers)
         block_bytes, device = sum(it.shape[1] for it in self._pages), self._pages[0].device
         layout = {name: [it.dtype, it.shape[1:], it.stride()[1:]] for name, it in layers.items()}
-        self._identity = RankIdentity(worker, as_json([layout, specs]), device)
-        self._rank = worker.rank
-        self.greeting = Greeting(
-            self._rank, socket.gethostname(), block_bytes, self._identity.of(None, may_load=False)
-        )
+        self._identify = functools.partial(RankIdentity, worker, as_json([layout, specs]), device)
+        self._rank, self._block_bytes = worker.rank, block_bytes
         # The link takes both ways at once.
         self._load_stream, self._save_stream = (
             torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(2)
@@ -62,6 +60,15 @@ class WorkerHalf:
         self._loads: dict[str, CacheTransfer | None] = {}
         self._failed_block_ids: set[int] = set()
         self._report = Report()
+
+    @functools.cached_property
+    def _identity(self) -> RankIdentity:
+        """From the first greeting on, when vLLM has warmed the model up."""
+        return self._identify()
+
+    def greet(self) -> Greeting:
+        identity = self._identity.of(None, may_load=False)
+        return Greeting(self._rank, socket.gethostname(), self._block_bytes, identity)
 
     def begin_step(self, step: Step) -> None:
         """Before anything of the step is queued."""
