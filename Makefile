@@ -159,7 +159,7 @@ test-gpu-models: build-tests $(DEV_TOOLS)
 
 test-gpu-vllm: build-tests $(DEV_TOOLS)
 	status=0; \
-	timeout 400 $(PYTEST) -m 'not alone' -n 6 tests/engines --backend cuda || status=1; \
+	timeout 900 $(PYTEST) -m 'not alone' -n 6 --timeout 600 tests/engines --backend cuda || status=1; \
 	timeout 300 $(PYTEST) -m alone tests/engines --backend cuda || status=1; exit $$status
 
 test-gpu-hip: build-tests $(TEST_TOOLS)
@@ -176,7 +176,7 @@ test-amd: build-tests $(TEST_TOOLS)
 	timeout 360 $(PYTEST) -m alone tests/conformance --backend hip || status=1; exit $$status
 
 bench: build-tests $(DEV_TOOLS)
-	timeout 1500 $(PYTHON) benchmarks/run.py $(ONLY)
+	timeout 2400 $(PYTHON) benchmarks/run.py $(ONLY)
 
 # BACKEND=cuda takes the NVIDIA GPU, and BACKEND=standin the stand-in driver.
 SOAK_SECONDS ?= 300

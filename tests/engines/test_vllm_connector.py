@@ -15,10 +15,10 @@ def prompt(number, length=CACHED + 5):
     return [(number * 131 + it * it) % 2000 for it in range(length)]
 
 
-def from_its_own_cache(ordinary, tokens, **options):
-    """What an ordinary engine gives when it has the prefix, and so rounds in the same way."""
-    ordinary.complete(tokens, **options)
-    return ordinary.complete(tokens, **options)
+def from_its_own_cache(engine, tokens):
+    """What it gives when it has the prefix, which rounds in another way than computing all."""
+    engine.complete(tokens)
+    return engine.complete(tokens)
 
 
 def test_a_second_engine_and_a_restarted_one_take_a_prefix(processes, checkpoints, store):
@@ -168,7 +168,8 @@ def test_a_model_that_is_changed_in_another_way_gets_no_blocks_until_that_is_und
         attention(model).attn.impl.scale *= -1
 
     engine = processes.connected(checkpoints())
-    wanted = engine.complete(prompt(1))[0], CACHED
+    wanted = from_its_own_cache(engine, prompt(1))
+    assert wanted[1] == CACHED
     for change, undo in [
         (steer, lambda model: model.hook.remove()),
         (negate_rotary_table, negate_rotary_table),

@@ -104,7 +104,9 @@ def _settings(config: Any, device: torch.device) -> list[Any]:
 def _hooks_of(module: torch.nn.Module) -> list[Any]:
     """Without those by which transformers collects outputs, which it adds on first use."""
     hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-    foreign = [it for it in hooks if not getattr(it, "__module__", "").startswith("transformers.")]
+    foreign = [
+        it for it in hooks if not f"{getattr(it, '__module__', '')}".startswith("transformers.")
+    ]
     return [type(module), vars(module).get("forward"), *foreign]
 
 
@@ -130,6 +132,12 @@ class RankIdentity:
         self._worker = worker
         self._fixed = digest([layout, worker.rank, _settings(worker.vllm_config, device)])
         self._adapters: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._hashed = ""
+
+    def start(self) -> None:
+        """Call it once vLLM has warmed the model up. It does nothing the second time."""
+        if self._hashed:
+            return
         # These may differ between engines that compute the same, so only a change to them counts.
         self._first_others = _hash_others(self._modules())
         self._first_hooks = list(map(_hooks_of, self._modules()))

@@ -1,6 +1,5 @@
 """The connector's half in each worker: the copies, on two streams beside the model's."""
 
-import functools
 import socket
 from typing import Any, NamedTuple
 
@@ -41,7 +40,7 @@ class WorkerHalf:
         self._pages = _pages(kv_cache, layers)
         block_bytes, device = sum(it.shape[1] for it in self._pages), self._pages[0].device
         layout = {name: [it.dtype, it.shape[1:], it.stride()[1:]] for name, it in layers.items()}
-        self._identify = functools.partial(RankIdentity, worker, as_json([layout, specs]), device)
+        self._identity = RankIdentity(worker, as_json([layout, specs]), device)
         self._rank, self._block_bytes = worker.rank, block_bytes
         # The link takes both ways at once.
         self._load_stream, self._save_stream = (
@@ -61,12 +60,8 @@ class WorkerHalf:
         self._failed_block_ids: set[int] = set()
         self._report = Report()
 
-    @functools.cached_property
-    def _identity(self) -> RankIdentity:
-        """From the first greeting on, when vLLM has warmed the model up."""
-        return self._identify()
-
     def greet(self) -> Greeting:
+        self._identity.start()
         identity = self._identity.of(None, may_load=False)
         return Greeting(self._rank, socket.gethostname(), self._block_bytes, identity)
 
