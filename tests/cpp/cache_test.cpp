@@ -15,11 +15,12 @@ TensorView rows_of(const Tensor& tensor) {
 }
 
 TEST_P(DeviceTest, ACacheGivesBackTheRowsThatItWasGiven) {
+  const Pool pool(device());
   for (const Device home : {Device::cpu(), device()}) {
     const Cache cache(store, "cache", {row_bytes, 4 * row_bytes, home});
     const Bytes bytes = pattern(3 * row_bytes);
     const Tensor source = upload(bytes);
-    const Tensor target = default_pool(device()).empty({}, {{3 * row_bytes}, DType::uint8});
+    const Tensor target = pool.empty({}, {{3 * row_bytes}, DType::uint8});
     const std::array<std::string_view, 3> keys{"a", "b", "c"};
     stall(20);
     const CacheTransfer put = cache.put(stream, keys, std::array{rows_of(source)}, Dims{2, 0, 1});
@@ -39,11 +40,12 @@ TEST_P(DeviceTest, ACacheGivesBackTheRowsThatItWasGiven) {
 TEST_P(DeviceTest, ThreadsShareOneCacheWhileItIsClosed) {
   const Cache cache(store, "cache", {row_bytes, 6 * row_bytes});
   const Tensor source = upload(pattern(8 * row_bytes));
+  const Pool pool(device());
   std::atomic<int> calls{0};
   std::vector<std::thread> threads;
   for (std::int64_t number = 0; number < 3; ++number) {
     threads.emplace_back([&, number] {
-      const Tensor target = default_pool(device()).empty({}, {{row_bytes}, DType::uint8});
+      const Tensor target = pool.empty({}, {{row_bytes}, DType::uint8});
       const Bytes all = pattern(8 * row_bytes);
       try {
         for (std::int64_t row = number;; row = (row + 3) % 8, ++calls) {
