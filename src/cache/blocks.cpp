@@ -118,14 +118,10 @@ bool Blocks::reserve(Taking& taking, std::size_t most, Held& held) {
   return taking.done < taking.absent.size();
 }
 
-// Whoever has it pinned or is writing it goes on.
 void Blocks::drop(std::uint32_t block) const {
   for (;;) {
     const BlockState state = index_.settle(record(block));
-    if (!state.has_key()) return;
-    const bool is_whole = state.phase == BlockPhase::ready;
-    if (record(block).change(state, state.in(is_whole ? BlockPhase::free : BlockPhase::discarded)))
-      return;
+    if (!state.has_key() || record(block).change(state, state.dropped())) return;
   }
 }
 
@@ -141,8 +137,7 @@ void Blocks::drop_twins(const Key& key) const {
     if (!twin) return;
     const bool is_whole = twin->state.phase == BlockPhase::ready;
     if (is_whole && table_.find_ready(key).value_or(*twin).block != kept->block) continue;
-    const BlockPhase next = is_whole ? BlockPhase::free : BlockPhase::discarded;
-    if (record(twin->block).change(twin->state, twin->state.in(next)) && is_whole)
+    if (record(twin->block).change(twin->state, twin->state.dropped()) && is_whole)
       index_.note_freed(twin->block);
   }
 }

@@ -1,6 +1,5 @@
 #include "cache/member.hpp"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -40,10 +39,7 @@ protocol::CacheShape shape_of(const CacheOptions& options) {
 }
 
 Region region_on(Backend& device, std::uint64_t bytes) {
-  const Placement placement = device.placement();
-  return {os::random_id(), placement.kind, placement.device_uuid,
-          round_up(bytes, placement.granularity_bytes),
-          round_up(entry_segment_bytes, placement.granularity_bytes)};
+  return device.placement().region(os::random_id(), bytes);
 }
 
 Region index_region(const protocol::CacheShape& shape) {
@@ -72,10 +68,7 @@ std::optional<Claim> take_turn(const Store& store, const std::string& name, std:
 
 std::shared_ptr<Mapping> map_region(const Region& region, std::span<const os::Fd> segments) {
   std::shared_ptr<Mapping> mapping = Mapping::reserve(backend_for(region), region);
-  const auto lock = os::block_fork();
-  mapping->fill(segments, Access::write);
-  if (mapping->has_host_memory())
-    ::madvise(mapping->range().data(), mapping->range().size(), MADV_DONTFORK);
+  mapping->fill_without_children(segments, Access::write);
   return mapping;
 }
 

@@ -19,11 +19,6 @@ std::optional<Found> Victims::claim(std::uint8_t member, const Uses& own) {
     }
     const Candidate candidate = candidates_.back();
     candidates_.pop_back();
-    if (constexpr std::size_t lead = 8; candidates_.size() >= lead) {
-      const BlockRecord& later = index_.blocks()[candidates_[candidates_.size() - lead].block];
-      os::prefetch_to_write(&later.state);
-      os::prefetch_to_write(&later.ticket);
-    }
     if (const std::optional<Found> found = try_claim(candidate, member, scans < 2)) return found;
   }
 }

@@ -32,11 +32,7 @@ BlankRing::BlankRing(const SenderOptions& options, Backend* device, const Reserv
           .depth = options.depth,
           .capacity_bytes = options.capacity_bytes,
           .alignment_bytes = alignment_bytes,
-          .region = {.id = os::random_id(),
-                     .kind = placement.kind,
-                     .device_uuid = placement.device_uuid,
-                     .bytes = device != nullptr ? round_up(bytes, placement.granularity_bytes) : 0,
-                     .segment_bytes = round_up(entry_segment_bytes, placement.granularity_bytes)}};
+          .region = placement.region(os::random_id(), device != nullptr ? bytes : 0)};
   fds.push_back(os::make_memfd("tensorshm-ring", protocol::Ring::size_bytes(options.depth)));
   const auto allocate = [&] { data = Mapping::create(home, info.region, fds); };
   if (info.region.bytes == 0) {

@@ -22,6 +22,11 @@ struct Placement {
   Id device_uuid{};
   std::uint64_t granularity_bytes = 1;
 
+  /// One that has room for `bytes`.
+  Region region(const Id& id, std::uint64_t bytes) const {
+    return {id, kind, device_uuid, round_up(bytes, granularity_bytes),
+            round_up(entry_segment_bytes, granularity_bytes)};
+  }
   friend auto operator<=>(const Placement&, const Placement&) = default;
 };
 

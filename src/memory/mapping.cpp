@@ -1,5 +1,7 @@
 #include "memory/mapping.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <iterator>
 #include <map>
@@ -147,6 +149,12 @@ void Mapping::fill(std::span<const os::Fd> segments, Access access) {
     backend_.memory().map(segment(mapped_segments_), segments[mapped_segments_], access);
   }
   if (!segments.empty()) backend_.memory().grant(range_, access);
+}
+
+void Mapping::fill_without_children(std::span<const os::Fd> segments, Access access) {
+  const auto lock = os::block_fork();
+  fill(segments, access);
+  if (has_host_memory()) ::madvise(range_.data(), range_.size(), MADV_DONTFORK);
 }
 
 void Mapping::vacate() noexcept {

@@ -32,6 +32,8 @@ class Mapping {
   /// Maps segments in the place of those that were there. Neither of these waits for queued work.
   void fill(std::span<const os::Fd> segments, Access access);
   void vacate() noexcept;
+  /// As fill(), but a forked child does not get the segments, which on a GPU it never does.
+  void fill_without_children(std::span<const os::Fd> segments, Access access);
 
   /// Ends the writing of a mapping from create(), and lets open() share it where it can.
   static void seal(const std::shared_ptr<Mapping>& mapping, std::span<const os::Fd> segments,

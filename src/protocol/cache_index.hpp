@@ -40,6 +40,10 @@ struct BlockState {
     return generation << 16 | std::uint64_t{writer} << 8 | static_cast<std::uint64_t>(phase);
   }
   BlockState in(BlockPhase next) const { return {next, writer, generation}; }
+  /// Whoever has the block pinned or is writing it goes on.
+  BlockState dropped() const {
+    return in(phase == BlockPhase::ready ? BlockPhase::free : BlockPhase::discarded);
+  }
   bool has_key() const { return phase == BlockPhase::writing || phase == BlockPhase::ready; }
   bool is_with_writer() const { return phase != BlockPhase::free && phase != BlockPhase::ready; }
 

@@ -1,7 +1,5 @@
 #include "tiers/registration.hpp"
 
-#include <sys/mman.h>
-
 #include "backend/devices.hpp"
 #include "client/client.hpp"
 #include "memory/mapping.hpp"
@@ -38,8 +36,7 @@ class Registration {
         mapping_(Mapping::reserve(backend_for(Device::cpu()), source.region)) {
     const auto lock = os::block_fork();
     weak_lease_.keep_from_children();
-    mapping_->fill(source.segments, Access::read);
-    ::madvise(mapping_->range().data(), mapping_->range().size(), MADV_DONTFORK);
+    mapping_->fill_without_children(source.segments, Access::read);
   }
   Registration(const Registration&) = delete;
   Registration& operator=(const Registration&) = delete;

@@ -33,9 +33,8 @@ std::vector<Region> VersionCopy::regions_on(Backend& target, const Manifest& man
   const Placement placement = target.placement();
   std::vector<Region> regions;
   for (const std::uint64_t bytes : manifest.used_bytes()) {
-    regions.push_back({ManifestSummary{.id = id}.own_region_id(regions.size()), placement.kind,
-                       placement.device_uuid, round_up(bytes, placement.granularity_bytes),
-                       round_up(entry_segment_bytes, placement.granularity_bytes)});
+    regions.push_back(
+        placement.region(ManifestSummary{.id = id}.own_region_id(regions.size()), bytes));
   }
   return regions;
 }

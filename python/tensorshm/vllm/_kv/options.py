@@ -24,15 +24,7 @@ def _refuse_any(config: Any, obstacles: dict[str, Any]) -> None:
             )
 
 
-def check_engine(config: Any) -> None:
-    outer = config.kv_transfer_config.kv_connector
-    _refuse_any(
-        config,
-        {
-            f"it cannot vouch for the blocks that others in a {outer} load": outer
-            == "MultiConnector"
-        },
-    )
+def _check_options(config: Any) -> None:
     for name, value in config.kv_transfer_config.kv_connector_extra_config.items():
         if name not in _OPTIONS:
             raise InvalidArgument(
@@ -41,14 +33,19 @@ def check_engine(config: Any) -> None:
         if type(value) not in _OPTIONS[name]:
             kinds = " or ".join(it.__name__ for it in _OPTIONS[name])
             raise InvalidArgument(f"TensorshmConnector's {name} must be {kinds}, not {value!r}")
+
+
+def check_engine(config: Any) -> None:
     model, parallel = config.model_config, config.parallel_config
     is_split = (
         max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
     )
     is_launched = parallel.distributed_executor_backend == "external_launcher"
+    is_nested = config.kv_transfer_config.kv_connector == "MultiConnector"
     _refuse_any(
         config,
         {
+            "it cannot vouch for the blocks that others in a MultiConnector load": is_nested,
             "it has recurrent layers, as Mamba does": model.is_hybrid or model.is_attention_free,
             "it is a diffusion model": model.is_diffusion,
             "its attention or pooling bars prefix caching": not model.is_prefix_caching_supported,
@@ -58,6 +55,7 @@ def check_engine(config: Any) -> None:
             "its ranks are on several hosts": parallel.nnodes > parallel.data_parallel_size,
         },
     )
+    _check_options(config)
 
 
 def check_blocks(config: Any, kv_cache: Any) -> None:
