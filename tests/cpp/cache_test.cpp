@@ -1,5 +1,6 @@
 #include <thread>
 
+#include "memory/release.hpp"
 #include "rig.hpp"
 
 namespace tensorshm::test {
@@ -78,8 +79,11 @@ TEST_P(StandinTest, APutThatFailsAtAnyDriverCallLosesNoBlockOfTheCache) {
   };
   int failures = 0;
   for (bool has_failed = true; has_failed; ++failures) {
+    // The last round's memory goes on another thread, which must not be the one to meet the fault.
+    if (store.contains("cache")) store.remove("cache");
+    ASSERT_TRUE(eventually([&] { return store.usage().at("cpu").used_bytes == 0; }));
+    ASSERT_TRUE(finish_releases());
     const Cache cache(store, "cache", {row_bytes, 2 * row_bytes});
-    cache.clear();
     fail_call(failures + 1);
     try {
       has_failed = put(cache) != 2;
