@@ -31,6 +31,8 @@ struct SendOptions {
   Seconds timeout = forever;
 };
 
+inline namespace v2 {  // See options.hpp.
+
 struct ReceiverOptions {
   /// Sees only the newest so many of each sender's messages, and its backlog holds nobody up.
   std::optional<std::uint64_t> keep_last{};
@@ -38,7 +40,13 @@ struct ReceiverOptions {
   std::uint64_t senders = 1;
   /// For code that may write to a broadcast by accident, as Access::copy_on_write.
   bool copy_on_write = false;
+  /// Throws PeerLost when any sender dies, or is destroyed by an exception, once that sender's
+  /// whole messages have been received. With a daemon of the first release, joining throws
+  /// Unsupported.
+  bool strict = false;
 };
+
+}  // namespace v2
 
 namespace detail {
 class SenderCore;
@@ -105,6 +113,10 @@ class TENSORSHM_API Sender {
   /// The same with no copy.
   Reservation reserve(StreamRef stream, const NamedSpecs& specs,
                       const SendOptions& options = {}) const;
+
+  /// Waits until `count` receivers are connected, each of which then gets every later message of a
+  /// broadcast. Throws Timeout, and PeerLost if no receiver can come because the daemon has ended.
+  void wait_for_receivers(std::uint32_t count, Seconds timeout = forever) const;
 
   /// Waits until its streams have finished what was sent, but not for receivers.
   void close() const;

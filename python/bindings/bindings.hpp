@@ -30,6 +30,7 @@ void bind_receiver(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_replica(nb::module_& module);
+void bind_batch_buffer(nb::module_& module);
 
 /// Borrows the UTF-8 of a str. Throws InvalidArgument, saying `what` it should have been.
 std::string_view text(nb::handle value, const char* what);

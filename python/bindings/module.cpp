@@ -29,6 +29,16 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
+/// Lets one thread end another's waits in the library.
+struct Cancellation {
+  nb::object run(nb::handle function, nb::handle argument) const {
+    const os::EndWaitsIf condition(is_cancelled, "the call was cancelled");
+    return call_python(function, argument);
+  }
+
+  std::atomic<bool> is_cancelled{false};
+};
+
 }  // namespace
 
 std::string_view text(nb::handle value, const char* what) {
@@ -84,6 +94,10 @@ NB_MODULE(_core, module) {
   tensorshm::os::set_interrupt_check(check_signals);
   module.attr("__version__") = TENSORSHM_RELEASE;
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(leak_kept_objects));
+  nb::class_<Cancellation>(module, "Cancellation")
+      .def(nb::init<>())
+      .def("run", &Cancellation::run, nb::arg("function"), nb::arg("argument").none())
+      .def("cancel", [](Cancellation& self) { self.is_cancelled = true; });
   bind_tensor(module);
   bind_sources(module);
   bind_entry(module);
@@ -98,4 +112,5 @@ NB_MODULE(_core, module) {
   bind_group(module);
   bind_cache(module);
   bind_replica(module);
+  bind_batch_buffer(module);
 }

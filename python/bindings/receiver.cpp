@@ -72,11 +72,11 @@ void bind_receiver(nb::module_& module) {
           "__init__",
           [](ReceiverEnd* self, const Store& store, nb::handle name,
              std::optional<std::uint64_t> keep_last, std::uint64_t senders, bool may_write,
-             nb::handle type, nb::handle framework, nb::handle stream_in_use) {
-            new (self) ReceiverEnd(store, name, {keep_last, senders, may_write}, type, framework,
-                                   stream_in_use);
+             bool strict, nb::handle type, nb::handle framework, nb::handle stream_in_use) {
+            new (self) ReceiverEnd(store, name, {keep_last, senders, may_write, strict}, type,
+                                   framework, stream_in_use);
           },
-          "store"_a, "name"_a.none(), "keep_last"_a.none(), "senders"_a, "may_write"_a,
+          "store"_a, "name"_a.none(), "keep_last"_a.none(), "senders"_a, "may_write"_a, "strict"_a,
           "message_type"_a, "framework"_a.none(), "stream_in_use"_a)
       .def("_receive", &ReceiverEnd::receive, "timeout"_a.none(), "stream"_a.none())
       .def("_receive_now", &ReceiverEnd::receive_now, "stream"_a.none())

@@ -14,6 +14,11 @@ struct Plan {
   std::shared_ptr<const channel::Plan> shared;
 };
 
+/// Space for a message that is yet to be copied. Dropping it gives the space back.
+struct Room {
+  std::shared_ptr<channel::Reserved> reserved;
+};
+
 bool gpu_is_in_use() { return backend_in_use().device().is_gpu(); }
 
 class SenderEnd : public ChannelEnd<Sender> {
@@ -41,13 +46,23 @@ class SenderEnd : public ChannelEnd<Sender> {
 
   std::uint64_t send(const nb::list& keys, const nb::list& sources, nb::handle metadata,
                      nb::handle timeout, std::uintptr_t stream, bool keep,
-                     std::optional<std::uintptr_t> fence) const {
+                     std::optional<std::uintptr_t> fence, Room* room) const {
     const NamedViews views = to_views(keys, sources);
     const SendOptions options = to_options(metadata, timeout);
     const std::shared_ptr<void> kept = keep ? keep_alive(sources) : nullptr;
     const Unlocked unlocked;
     return core().send(to_stream(stream), views, options, kept,
-                       fence ? std::optional(to_stream(*fence)) : std::nullopt);
+                       fence ? std::optional(to_stream(*fence)) : std::nullopt,
+                       room != nullptr ? std::move(room->reserved) : nullptr);
+  }
+
+  std::optional<Room> room_for(const nb::list& keys, const nb::list& sources, nb::handle metadata,
+                               nb::handle timeout, bool may_wait) const {
+    const NamedViews views = to_views(keys, sources);
+    const SendOptions options = to_options(metadata, timeout);
+    const Unlocked unlocked;
+    auto reserved = core().room_for(views, options, may_wait);
+    return reserved ? std::optional(Room{std::move(reserved)}) : std::nullopt;
   }
 
   nb::object reserve(nb::handle self, nb::handle specs, nb::handle framework, nb::handle metadata,
@@ -111,6 +126,7 @@ void bind_sender(nb::module_& module) {
         new (self) Plan{channel::Plan::of(to_specs(fields))};
       });
 
+  nb::class_<Room>(module, "Room");  // NOLINT(bugprone-unused-raii): it registers the class.
   nb::class_<SenderEnd>(module, "Sender")
       .def(
           "__init__",
@@ -131,7 +147,18 @@ void bind_sender(nb::module_& module) {
           },
           "device"_a.none(), WithoutGil())
       .def("_send", &SenderEnd::send, "keys"_a, "sources"_a, "metadata"_a.none(),
-           "timeout"_a.none(), "stream"_a, "keep"_a, "fence"_a.none())
+           "timeout"_a.none(), "stream"_a, "keep"_a, "fence"_a.none(), "room"_a.none())
+      .def("_room_for", &SenderEnd::room_for, "keys"_a, "sources"_a, "metadata"_a.none(),
+           "timeout"_a.none(), "may_wait"_a)
+      .def("_wake_waits",
+           [](const SenderEnd& self) { self.core().member().control().space.wake_all(); })
+      .def(
+          "_wait_for_receivers",
+          [](const SenderEnd& self, std::uint32_t count, double timeout) {
+            self.end().wait_for_receivers(count, Seconds(timeout));
+          },
+          WithoutGil())
+      .def("_note_failure", [](const SenderEnd& self) { self.core().note_failure(); })
       .def(
           "reserve",
           [](nb::pointer_and_handle<SenderEnd> self, nb::handle specs, nb::handle framework,

@@ -165,6 +165,11 @@ void bind_put_options(nb::module_& module) {
           },
           "device"_a.none(), "metadata"_a, "writable"_a, "transient"_a, "if_version"_a.none(),
           "keep_views"_a, "evictable"_a)
+      .def("with_tree",
+           [](PutOptions options, std::string structure) {
+             options.metadata[std::string(tree_key)] = std::move(structure);
+             return options;
+           })
       // As `load` completes them.
       .def("for_file", [](PutOptions options, const nb::dict& metadata) {
         options.metadata.merge(to_metadata(metadata));
@@ -197,6 +202,8 @@ NamedSpecs to_specs(const std::vector<SpecFields>& fields) {
 
 void bind_store(nb::module_& module) {
   module.attr("MAX_TENSORS") = max_tensors;
+  module.attr("MAX_METADATA_BYTES") = max_metadata_bytes;
+  module.attr("TREE_KEY") = tree_key;
   nb::class_<Claim>(module, "Claim").def("release", &Claim::release);
   bind_put_options(module);
 

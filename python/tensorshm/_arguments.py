@@ -48,11 +48,11 @@ def whole_number(value: Any, meaning: str, below: int = 2**63) -> int:
     raise InvalidArgument(f"{meaning}, not {value!r}{hint}")
 
 
-def byte_count(size: int | str, what: str) -> int:
+def byte_count(size: int | str, what: str, below: int = 2**63) -> int:
     """`size` may be text, as in "24GiB"."""
     if isinstance(size, str):
         return _core.parse_size(size)
-    return whole_number(size, f"{what} must be a number of bytes")
+    return whole_number(size, f"{what} must be a number of bytes", below)
 
 
 def version_number(version: int | None) -> int | None:

@@ -8,12 +8,21 @@ from ._frameworks import FrameworkName
 from ._message import Message, Reservation
 
 __version__: str
+MAX_METADATA_BYTES: int
 MAX_TENSORS: int
 PICKLE_KEY: str
 REQUEST_KEY: str
 SHARE_KEY: str
 SOURCE_KEY: str
 STAMP_KEY: str
+TREE_KEY: str
+
+_Result = TypeVar("_Result")
+
+class Cancellation:
+    def __init__(self) -> None: ...
+    def run(self, function: Callable[[Any], _Result], argument: object, /) -> _Result: ...
+    def cancel(self) -> None: ...
 
 class Tensor:
     """Shared memory that any framework can take without a copy. It keeps the memory alive."""
@@ -147,6 +156,7 @@ class PutOptions:
         keep_views: bool,
         evictable: bool,
     ) -> None: ...
+    def with_tree(self, structure: str, /) -> PutOptions: ...
     def for_file(self, metadata: dict[str, str], /) -> PutOptions: ...
 
 class Claim:
@@ -247,6 +257,8 @@ class MessageBase:
 
 _Message = TypeVar("_Message", bound=MessageBase)
 
+class Room: ...
+
 class Sender:
     def __init__(
         self,
@@ -269,7 +281,19 @@ class Sender:
         stream: int,
         keep: bool,
         fence: int | None,
+        room: Room | None,
     ) -> int: ...
+    def _room_for(
+        self,
+        keys: Sequence[str],
+        sources: Sequence[Source],
+        metadata: Mapping[str, str] | None,
+        timeout: float | None,
+        may_wait: bool,
+    ) -> Room | None: ...
+    def _wake_waits(self) -> None: ...
+    def _wait_for_receivers(self, count: int, timeout: float, /) -> None: ...
+    def _note_failure(self) -> None: ...
     def reserve(
         self,
         specs: Mapping[str, Spec],
@@ -293,6 +317,7 @@ class Receiver:
         keep_last: int | None,
         senders: int,
         may_write: bool,
+        strict: bool,
         message_type: type[MessageBase],
         framework: object,
         stream_in_use: Callable[[int], tuple[int, object]],
@@ -308,6 +333,24 @@ class Receiver:
         """A descriptor for select and epoll, which is readable while `recv` would not wait."""
     def close(self) -> None:
         """Messages that were received stay valid. Waits in progress raise Closed."""
+
+class BatchBuffer:
+    @staticmethod
+    def create(capacity_bytes: int, used_bytes: int, /) -> BatchBuffer: ...
+    @staticmethod
+    def open(descriptor: int, /) -> BatchBuffer: ...
+    @staticmethod
+    def count_held() -> int: ...
+    @property
+    def capacity_bytes(self) -> int: ...
+    def fileno(self) -> int: ...
+    def is_free(self) -> bool: ...
+    def write(self, nbytes: int, /) -> Tensor: ...
+    def mark_sent(self) -> None: ...
+    def close_memfd(self) -> None: ...
+    def read(self, nbytes: int, /) -> Tensor: ...
+    def end_copies(self) -> None: ...
+    def pin(self, gpu: str, /) -> None: ...
 
 def parse_size(size: str, /) -> int: ...
 

@@ -67,9 +67,8 @@ class Entry(TensorMapping[_core.Entry]):
             clones = {place: it.clone() for place, it in clones.items()}
             return {key: clones.get(_place(it), it) for key, it in tensors.items()}
 
-    def __repr__(self) -> str:
-        held = "closed" if self._native is None else f"{len(self)} tensors, {self.nbytes} bytes"
-        return f"<tensorshm.Entry {self.name!r} version {self.version}: {held}>"
+    def _title(self) -> str:
+        return f"tensorshm.Entry {self.name!r} version {self.version}: {self._contents_in_words()}"
 
 
 def _place(tensor: Any) -> tuple[Any, ...]:

@@ -128,8 +128,8 @@ class Follower(TensorMapping[_core.Follower]):
     def __reduce__(self) -> NoReturn:
         raise InvalidArgument("a follower belongs to one process; pass the store and the name")
 
-    def __repr__(self) -> str:
+    def _title(self) -> str:
         if self._native is None:
-            return f"<tensorshm.Follower of {self._name!r}: closed>"
-        held = "asleep" if self.asleep else f"{len(self)} tensors, {self.nbytes} bytes"
-        return f"<tensorshm.Follower of {self._name!r} at version {self.version}: {held}>"
+            return f"tensorshm.Follower of {self._name!r}: closed"
+        held = "asleep" if self.asleep else self._contents_in_words()
+        return f"tensorshm.Follower of {self._name!r} at version {self.version}: {held}"

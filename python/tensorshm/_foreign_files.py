@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from . import _core
-from ._errors import FormatError, Unsupported
+from ._errors import FormatError, InvalidArgument, Unsupported
+from ._flatten import MOST_LEVELS, flatten
 from ._sources import BARE_KEY
-
-_MOST_LEVELS = 64
 
 
 def _package(name: str, file: str) -> Any:
@@ -46,8 +45,8 @@ def _read(file: str) -> Any:
 
 def _leaves(value: Any, file: str, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Its tensors, and the largest parts that have none."""
-    if len(path) > _MOST_LEVELS:
-        raise FormatError(f"cannot load {file!r}: it nests more than {_MOST_LEVELS} deep")
+    if len(path) > MOST_LEVELS:
+        raise FormatError(f"cannot load {file!r}: it nests more than {MOST_LEVELS} deep")
     if isinstance(value, (Mapping, list, tuple)):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         leaves = [it for key, item in items for it in _leaves(item, file, (*path, str(key)))]
@@ -70,6 +69,17 @@ def _as_text(value: Any) -> str:
         return repr(value)
 
 
+def _structure_of(content: Any, tensors: dict[str, Any], metadata: dict[str, str]) -> str | None:
+    """None if the file has more than `put` takes. It is loaded all the same, as a flat entry."""
+    try:
+        leaves, structure = flatten(content)
+    except InvalidArgument:
+        return None
+    texts = _core.TREE_KEY, structure or "", *metadata, *metadata.values()
+    fits = sum(len(it.encode(errors="replace")) for it in texts) <= _core.MAX_METADATA_BYTES
+    return structure if fits and leaves.keys() == tensors.keys() else None
+
+
 def read_foreign(
     origin: dict[str, str], files: list[tuple[bytes, list[str]]]
 ) -> tuple[dict[str, Any], dict[str, str]]:
@@ -78,7 +88,8 @@ def read_foreign(
     metadata: dict[str, str] = {}
     for encoded, wanted in files:
         file = os.fsdecode(encoded)
-        leaves = list(_leaves(_read(file), file))
+        content = _read(file)
+        leaves = list(_leaves(content, file))
         if len(values := dict(leaves)) != len(leaves):
             raise FormatError(f"cannot load {file!r}: two of its values have the same path")
         for key in wanted or values:
@@ -92,4 +103,7 @@ def read_foreign(
                 metadata[key] = _as_text(values[key])
     if not tensors:
         raise FormatError(f"cannot load {origin[_core.SOURCE_KEY]!r}: it has no tensor")
-    return tensors, metadata | origin
+    metadata |= origin
+    if len(files) == 1 and (structure := _structure_of(content, tensors, metadata)):
+        metadata[_core.TREE_KEY] = structure
+    return tensors, metadata

@@ -19,7 +19,7 @@ from ._errors import InvalidArgument
 from ._frameworks import FrameworkName, framework_named, framework_of, streams_in_use
 from ._pool import default_pool
 from ._sources import Borrowed, is_read_only, must_keep
-from ._worker_exit import close_at_worker_exit
+from ._worker_exit import close_at_worker_exit, is_failure
 
 Reduction = Literal["sum", "min", "max"]
 _T = TypeVar("_T")
@@ -141,8 +141,7 @@ class Group:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        is_orderly = isinstance(error, SystemExit) and not error.code
-        self._close_at_exit(not (error is None or is_orderly or isinstance(error, GeneratorExit)))
+        self._close_at_exit(is_failure(error))
 
     def _close_at_exit(self, failed: bool) -> None:
         if failed:

@@ -6,8 +6,10 @@ from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any, Generic, TypeVar
 
 from . import _core
+from ._display import as_html, as_text
 from ._errors import Closed, InvalidArgument
 from ._frameworks import Framework
+from ._unflatten import unflatten
 
 _Native = TypeVar("_Native", bound=_core.TensorMap)
 _Self = TypeVar("_Self")
@@ -19,6 +21,7 @@ MODULE_KEY = "tensorshm.module"
 
 def users_metadata(metadata: dict[str, str]) -> dict[str, str]:
     metadata.pop(MODULE_KEY, None)
+    metadata.pop(_core.TREE_KEY, None)
     return metadata
 
 
@@ -96,6 +99,16 @@ class TensorMapping(Mapping[str, Any], Generic[_Native]):
             raise InvalidArgument(f"there are {len(keys)} tensors, not one; take them by key")
         return self[keys[0]]
 
+    def tree(self, like: Any = None) -> Any:
+        """The nested value that was given, with named tuples as tuples and dataclasses as dicts.
+
+        `like` is a value of the same structure, whose classes are used instead.
+        """
+        return unflatten(dict(self.items()), self._structure(), like)
+
+    def _structure(self) -> str | None:
+        return self._open().metadata().get(_core.TREE_KEY)
+
     @property
     def metadata(self) -> dict[str, str]:
         return users_metadata(self._open().metadata())
@@ -115,13 +128,31 @@ class TensorMapping(Mapping[str, Any], Generic[_Native]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _contents_in_words(self) -> str:
+        try:
+            return f"{len(self)} tensor{'s' * (len(self) != 1)}, {self.nbytes} bytes"
+        except Closed:
+            return "closed"
+
+    def _title(self) -> str:
+        return f"tensorshm.{type(self).__name__}: {self._contents_in_words()}"
+
+    def __repr__(self) -> str:
+        return as_text(self._title(), self._open)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._title(), self._open)
+
 
 def as_tensor_mapping(native: type) -> type:
     """A subclass of an extension type, which can have no second base, with TensorMapping's methods.
 
     The type brings `_open`, and its own quicker `[key]`, `nbytes`, `close` and `with`.
     """
-    shared = "__iter__", "__len__", "__contains__", "keys", "get", "tensor", "metadata"
+    shared = (
+        *("__iter__", "__len__", "__contains__", "keys", "get", "tensor", "metadata"),
+        *("tree", "_structure", "__repr__", "_repr_html_", "_title", "_contents_in_words"),
+    )
     members = {name: getattr(TensorMapping, name) for name in shared}
     members |= {"values": Mapping.values, "items": Mapping.items, "__slots__": ()}
     return TensorMapping.register(type(native)("TensorMapping", (native,), members))

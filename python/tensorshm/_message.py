@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from . import _core
 from ._arguments import stream_and_owner
-from ._errors import Closed
 from ._mapping import TensorMapping, as_tensor_mapping
 
 if TYPE_CHECKING:
@@ -22,12 +21,6 @@ class _InChannel(_Base):
     # A fence has no tensors, and is a message all the same.
     def __bool__(self) -> bool:
         return True
-
-    def __repr__(self) -> str:
-        try:
-            return f"<tensorshm.{type(self).__name__}: {len(self)} tensors, {self.nbytes} bytes>"
-        except Closed:
-            return f"<tensorshm.{type(self).__name__}: closed>"
 
 
 class Message(_InChannel):

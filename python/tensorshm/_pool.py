@@ -9,12 +9,12 @@ from typing import Any
 
 from . import _core
 from ._arguments import (
+    byte_count,
     device_name,
     gpu_index,
     shape_and_dtype,
     stream_and_owner,
     stream_handle,
-    whole_number,
 )
 from ._errors import Closed
 from ._frameworks import FrameworkName, framework_named
@@ -40,9 +40,9 @@ class PoolStats:
 class Pool:
     """Allocates tensors that `put(copy=False)` can publish. Thread-safe."""
 
-    def __init__(self, device: Any = None, *, max_bytes: int | None = None) -> None:
+    def __init__(self, device: Any = None, *, max_bytes: int | str | None = None) -> None:
         if max_bytes is not None:
-            max_bytes = whole_number(max_bytes, "max_bytes must be a number of bytes")
+            max_bytes = byte_count(max_bytes, "max_bytes")
         native = _core.new_pool(device_name(device), max_bytes)
         self._native: _core.Pool | None = native
         self._device = native.device()

@@ -28,6 +28,7 @@ class Receiver(_core.Receiver):
         framework: FrameworkName,
         keep_last: int | None,
         senders: int,
+        strict: bool,
     ) -> None:
         chosen = framework_named(framework)
         if keep_last is not None:
@@ -38,6 +39,7 @@ class Receiver(_core.Receiver):
             keep_last,
             whole_number(senders, "senders must be a count"),
             chosen.may_write,
+            bool(strict),
             Message,
             chosen if framework else None,
             chosen.stream_in_use,

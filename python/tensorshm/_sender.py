@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NoReturn
 
 from . import _core
-from ._arguments import Spec, device_name, gpu_index, spec_fields, whole_number
-from ._errors import InvalidArgument
+from ._arguments import (
+    Spec,
+    byte_count,
+    device_name,
+    gpu_index,
+    metadata_dict,
+    seconds,
+    spec_fields,
+    whole_number,
+)
+from ._errors import InvalidArgument, Timeout
+from ._flatten import flatten
 from ._frameworks import Framework, FrameworkName, framework_named, streams_in_use
 from ._message import Reservation
-from ._sources import BARE_KEY, Borrowed, must_keep
-from ._worker_exit import close_at_worker_exit
+from ._sources import Borrowed, must_keep
+from ._waiting import in_thread
+from ._worker_exit import close_at_worker_exit, is_failure
 
 Mode = Literal["queue", "broadcast"]
 _StreamFinder = Callable[["Sender"], tuple[int, Any]]
 
 _HOST = -1
 _MOST_PLANS = 256
+
+
+def _with_structure(metadata: Mapping[str, str] | None, structure: str | None) -> dict[str, str]:
+    return metadata_dict(metadata) | ({} if structure is None else {_core.TREE_KEY: structure})
 
 
 class Sender(_core.Sender):
@@ -28,28 +45,31 @@ class Sender(_core.Sender):
         store: _core.Store,
         name: str,
         device: Any,
-        capacity: int,
+        capacity: int | str,
         depth: int,
         mode: Mode,
         transient: bool,
     ) -> None:
         if mode not in ("queue", "broadcast"):
             raise InvalidArgument(f"the mode must be 'queue' or 'broadcast', not {mode!r}")
+        capacity = byte_count(capacity, "the capacity")
         super().__init__(
             store,
             name,
             device_name(device),
-            whole_number(capacity, "the capacity must be a number of bytes"),
+            capacity,
             whole_number(depth, "the depth must be a number of messages", below=2**32),
             mode == "broadcast",
             bool(transient),
             Reservation,
         )
         self._name = name
-        self._capacity, self._depth = int(capacity), int(depth)
+        self._capacity, self._depth = capacity, int(depth)
         #: The index of the sender's GPU, or _HOST; None until a tensor decides it.
         self._gpu = None if device is None else self._decide_gpu(None)
         self._plans: dict[object, _core.Plan] = {}
+        #: The event loop that `asend` last ran in, and the lock that keeps its calls in order.
+        self._turns: tuple[Any, Any] = None, None
         close_at_worker_exit(self)
 
     @property
@@ -64,11 +84,73 @@ class Sender(_core.Sender):
         timeout: float | None = None,
         stream: Any = None,
     ) -> int:
-        """Queues a copy of a mapping of tensors, or of one, and returns the message's sequence.
+        """Queues a copy of a tensor or a nested value, and returns the message's sequence.
 
         The message arrives after all earlier work on `stream`, so an empty one is a fence.
         """
-        named = dict(tensors.items()) if isinstance(tensors, Mapping) else {BARE_KEY: tensors}
+        named, structure = flatten(tensors)
+        if structure is not None:
+            metadata = _with_structure(metadata, structure)
+        return self._send_named(named, metadata, timeout, stream, None)
+
+    async def asend(
+        self,
+        tensors: Any,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        stream: Any = None,
+    ) -> int:
+        """`send` for asyncio. Calls keep their order, and a cancelled one sends nothing."""
+        import asyncio
+
+        limit, start = seconds(timeout), time.monotonic()
+        named, structure = flatten(tensors)
+        named, metadata = dict(named), _with_structure(metadata, structure)
+        borrowed = Borrowed(named, stream)
+        wanted = borrowed.keys, borrowed.sources, metadata
+        await asyncio.sleep(0)  # So that a busy channel does not keep the loop to itself.
+        turns = await self._take_turn(limit)
+        try:
+            left = max(start + limit - time.monotonic(), 0) if limit > 0 else limit
+            room = self._room_for(*wanted, left, False) or await in_thread(
+                lambda: self._room_for(*wanted, left, True), self._wake_waits
+            )
+            # The copy comes after this thread's streams as they are now.
+            return self._send_named(named, metadata, left, stream, room)
+        finally:
+            room = None  # A traceback must not keep the space.
+            turns.release()
+
+    async def _take_turn(self, limit: float) -> Any:
+        import asyncio
+
+        loop, turns = self._turns
+        if loop is not asyncio.get_running_loop():
+            _, turns = self._turns = asyncio.get_running_loop(), asyncio.Lock()
+        try:
+            patience = limit if turns.locked() and limit < math.inf else None
+            await asyncio.wait_for(turns.acquire(), patience)
+        except asyncio.TimeoutError:
+            raise Timeout(
+                f"channel {self._name!r} had no space within {limit} s: an earlier asend is still "
+                "waiting for some, and goes first"
+            ) from None
+        return turns
+
+    def wait_for_receivers(self, count: int, timeout: float | None = None) -> None:
+        """Waits until `count` receivers are connected, so that none misses a broadcast's start."""
+        count = whole_number(count, "count must be a number of receivers", below=2**32)
+        self._wait_for_receivers(count, seconds(timeout))
+
+    def _send_named(
+        self,
+        named: dict[str, Any],
+        metadata: Mapping[str, str] | None,
+        timeout: float | None,
+        stream: Any,
+        room: _core.Room | None,
+    ) -> int:
         borrowed = Borrowed(named, stream)
         fence = (
             self._fence_stream() if borrowed.stream == 0 and _core.gpu_is_in_use() else (0, None)
@@ -82,6 +164,7 @@ class Sender(_core.Sender):
             borrowed.stream,
             keep,
             fence[0] or None,
+            room,
         )
         if named:
             self._decide(None)
@@ -129,13 +212,15 @@ class Sender(_core.Sender):
         return dict(key), plan
 
     def _close_at_exit(self, failed: bool) -> None:
+        if failed:
+            self._note_failure()
         self.close()
 
     def __enter__(self) -> Sender:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._close_at_exit(is_failure(exception[1]))
 
     def __reduce__(self) -> NoReturn:
         raise InvalidArgument("a sender belongs to one process; pass the store and the name")

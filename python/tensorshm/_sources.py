@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -28,8 +27,7 @@ _ARRAY_KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "comple
 class Borrowed:
     """The caller's tensors, and one stream whose work comes after all that writes them."""
 
-    def __init__(self, tensors: Any, stream: Any, *, in_place: bool = False) -> None:
-        named = tensors if isinstance(tensors, Mapping) else {BARE_KEY: tensors}
+    def __init__(self, named: Mapping[Any, Any], stream: Any, *, in_place: bool = False) -> None:
         check_count(len(named))
         self._in_place = in_place
         self._given = stream is not None
@@ -41,7 +39,6 @@ class Borrowed:
         self._familiar: dict[type, int] = {}
         self.keys: list[str] = []
         self.sources: list[_core.Source] = []
-        # A lazy mapping queues its work first, and only then is a stream waited for.
         for key, value in list(named.items()):
             try:
                 self.sources.append(self._borrow_familiar(value) or self._borrow(value))
@@ -151,9 +148,9 @@ class Borrowed:
             return _core.borrow_capsule(value.__dlpack__(**options))
 
 
-def borrow_batch(tensors: Any, stream: Any) -> tuple[_core.Batch, int] | None:
+def borrow_batch(tensors: dict[str, Any], stream: Any) -> tuple[_core.Batch, int] | None:
     """A quicker `Borrowed`, and its stream, for a dict of many PyTorch tensors that are alike."""
-    if type(tensors) not in (dict, OrderedDict) or not _MANY <= len(tensors) <= _core.MAX_TENSORS:
+    if not _MANY <= len(tensors) <= _core.MAX_TENSORS:
         return None
     keys, values = list(tensors), list(tensors.values())
     first, kind = Borrowed({keys[0]: values[0]}, stream), type(values[0])
@@ -171,7 +168,7 @@ def borrow_one(tensor: Any) -> _core.Source:
     """For calls that take a tensor's address and wait for nothing."""
     if isinstance(tensor, Mapping):
         raise InvalidArgument("this takes one tensor, not a mapping")
-    return Borrowed(tensor, _UNORDERED, in_place=True).sources[0]
+    return Borrowed({BARE_KEY: tensor}, _UNORDERED, in_place=True).sources[0]
 
 
 def storage_of(tensor: Any) -> int:
@@ -273,12 +270,12 @@ def _borrow_cuda_array(value: Any, ordered: bool) -> _core.Source:
 def _remedy(value: Any) -> str:
     if hasattr(value, "state_dict"):
         advice = "use tensorshm.torch.put_module, or its state_dict()"
-    elif isinstance(value, Mapping):
-        advice = "flatten nested mappings into keys such as 'a.b'"
     elif isinstance(value, Iterator):
         advice = "make a dict() of (key, tensor) pairs"
     elif isinstance(value, str):
-        advice = "the name comes first, text goes in metadata, and a file's path to load()"
+        advice = "the name comes first, text goes in a dict or a list, and a file's path to load()"
+    elif value is None or isinstance(value, (int, float, complex)):
+        advice = "make an array of it, or put it in a dict or a list"
     else:
-        advice = "make an array of it, or pass its str() as metadata"
+        advice = "make an array or a str of it"
     return f"its type, {type(value).__name__}, is not a tensor; {advice}"

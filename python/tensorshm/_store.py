@@ -13,17 +13,18 @@ from . import _core
 from ._arguments import (
     PathLike,
     Spec,
+    byte_count,
     device_name,
     encode_path,
     put_options,
     seconds,
     spec_fields,
     version_number,
-    whole_number,
 )
 from ._cache import Cache
 from ._entry import Draft, Entry
-from ._errors import Conflict, FormatError, InvalidArgument
+from ._errors import Conflict, FormatError, InvalidArgument, NotFound
+from ._flatten import flatten
 from ._follower import Follower
 from ._foreign_files import read_foreign
 from ._frameworks import FrameworkName, framework_named
@@ -31,7 +32,8 @@ from ._group import Group
 from ._listing import EntryInfo, Usage, entry_info
 from ._receiver import Receiver
 from ._sender import Mode, Sender
-from ._sources import BARE_KEY, Borrowed, borrow_batch, storage_of
+from ._sources import Borrowed, borrow_batch, storage_of
+from ._waiting import in_thread
 
 _claims: set[tuple[int, int, str, str]] = set()
 
@@ -62,7 +64,7 @@ class Store:
         keep_views: bool = False,
         evictable: bool = False,
     ) -> int:
-        """Publishes a mapping of keys to tensors, or one tensor, and returns the version.
+        """Publishes one tensor, or a nested value such as a dict of them, and returns the version.
 
         The copy comes after the work queued on `stream`, and is done when this returns.
         With `copy=False`, the tensors' own memory is published once that work is done.
@@ -78,25 +80,28 @@ class Store:
             keep_views=keep_views,
             evictable=evictable,
         )
-        if not copy:
-            borrowed = Borrowed(tensors, stream, in_place=True)
-            return self._native.share(
-                name, borrowed.keys, borrowed.sources, options, borrowed.stream
-            )
-        if not keep_views:
-            return self._put(name, tensors, options, stream)
-        named = dict(tensors.items()) if isinstance(tensors, Mapping) else {BARE_KEY: tensors}
-        borrowed = Borrowed(named, stream)
-        storages = [storage_of(it) for it in named.values()]
-        return self._native.put(
-            name, borrowed.keys, borrowed.sources, options, borrowed.stream, storages
-        )
+        return self._put(name, tensors, options, stream, copy, keep_views)
 
-    def _put(self, name: str, tensors: Any, options: _core.PutOptions, stream: Any) -> int:
-        if batch := borrow_batch(tensors, stream):
+    def _put(
+        self,
+        name: str,
+        value: Any,
+        options: _core.PutOptions,
+        stream: Any = None,
+        copy: bool = True,
+        keep_views: bool = False,
+    ) -> int:
+        # A lazy mapping queues its work first, and only then is a stream waited for.
+        named, structure = flatten(value)
+        if structure is not None:
+            options = options.with_tree(structure)
+        if copy and not keep_views and (batch := borrow_batch(named, stream)):
             return self._native.put_batch(name, batch[0], options, batch[1])
-        borrowed = Borrowed(tensors, stream)
-        return self._native.put(name, borrowed.keys, borrowed.sources, options, borrowed.stream)
+        borrowed = Borrowed(named, stream, in_place=not copy)
+        given = name, borrowed.keys, borrowed.sources, options, borrowed.stream
+        if not copy:
+            return self._native.share(*given)
+        return self._native.put(*given, list(map(storage_of, named.values())) if keep_views else ())
 
     def create(
         self,
@@ -179,6 +184,20 @@ class Store:
         native = self._native.get(name, seconds(timeout), bool(writable), chosen.may_write)
         return Entry(native, chosen, self, bool(writable))
 
+    async def aget(
+        self,
+        name: str,
+        *,
+        framework: FrameworkName = None,
+        timeout: float | None = 0,
+        writable: bool = False,
+    ) -> Entry:
+        """`get` for asyncio. Cancelling it ends the wait."""
+        chosen = framework_named(framework)
+        given = name, seconds(timeout), bool(writable), chosen.may_write
+        native = await in_thread(lambda: self._native.get(*given))
+        return Entry(native, chosen, self, bool(writable))
+
     def get_or_create(
         self,
         name: str,
@@ -194,8 +213,8 @@ class Store:
     ) -> Entry:
         """Opens `name`. If it is missing, one caller runs `make` and the others wait for it.
 
-        `make` returns tensors, or a path (str or PathLike) to load. An entry that disagrees with
-        `metadata` raises Conflict, or with `replace` is made anew.
+        `make` returns what `put` takes, or a path (str or PathLike) to load. An entry that
+        disagrees with `metadata` raises Conflict, or with `replace` is made anew.
         """
         if not callable(make):
             raise InvalidArgument("`make` must be a function that returns tensors or a path")
@@ -205,7 +224,7 @@ class Store:
             if isinstance(made, (str, os.PathLike)):
                 self._load(name, encode_path(made), options)
             else:
-                self._put(name, made, options, None)
+                self._put(name, made, options)
 
         chosen = framework_named(framework)
         native = self._native.get_or_create(
@@ -249,12 +268,12 @@ class Store:
         """
         self._native.move(name, _given_device(device, "move"), bool(keep))
 
-    def make_room(self, device: Any, nbytes: int) -> bool:
+    def make_room(self, device: Any, nbytes: int | str) -> bool:
         """Evicts until the device has `nbytes` free, also under its limit.
 
         If it cannot reach that, it evicts nothing and returns False.
         """
-        wanted = whole_number(nbytes, "nbytes must be a number of bytes", 2**64)
+        wanted = byte_count(nbytes, "nbytes", 2**64)
         return self._native.make_room(_given_device(device, "make_room"), wanted)
 
     def sender(
@@ -262,7 +281,7 @@ class Store:
         name: str,
         *,
         device: Any = None,
-        capacity: int = 256 << 20,
+        capacity: int | str = 256 << 20,
         depth: int = 32,
         mode: Mode = "queue",
         transient: bool = False,
@@ -280,12 +299,14 @@ class Store:
         framework: FrameworkName = None,
         keep_last: int | None = None,
         senders: int = 1,
+        strict: bool = False,
     ) -> Receiver:
         """Joins a channel as a receiver. It ends once `senders` have joined and all have closed.
 
         With `keep_last`, it sees only each sender's newest messages, and holds none of them up.
+        A `strict` one raises PeerLost when any sender dies, or leaves its `with` by an exception.
         """
-        return Receiver(self._native, name, framework, keep_last, senders)
+        return Receiver(self._native, name, framework, keep_last, senders, strict)
 
     def group(
         self, name: str, *, rank: int, size: int, device: Any = None, timeout: float | None = 60
@@ -314,9 +335,20 @@ class Store:
         """The store's memory on the host and on each GPU."""
         return {device: Usage(*row) for device, row in self._native.usage().items()}
 
-    def remove(self, name: str, *, if_version: int | None = None, wait: float | None = 0) -> None:
+    def remove(
+        self,
+        name: str,
+        *,
+        if_version: int | None = None,
+        wait: float | None = 0,
+        missing_ok: bool = False,
+    ) -> None:
         """Removes the name; holders keep their tensors. Waits `wait` seconds for them to let go."""
-        self._native.remove(name, version_number(if_version), seconds(wait))
+        try:
+            self._native.remove(name, version_number(if_version), seconds(wait))
+        except NotFound:
+            if not missing_ok:
+                raise
 
     def __contains__(self, name: object) -> bool:
         try:

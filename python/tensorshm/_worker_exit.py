@@ -5,6 +5,7 @@ A forked worker ends with `os._exit`, which its peers would take for a death.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import sys
@@ -13,6 +14,7 @@ import weakref
 from types import FrameType
 from typing import Protocol
 
+from . import _core
 from ._errors import Error
 
 _FORKING_MODULES = "multiprocessing.popen_fork", "multiprocessing.forkserver"
@@ -20,6 +22,12 @@ _FORKING_MODULES = "multiprocessing.popen_fork", "multiprocessing.forkserver"
 
 class _Member(Protocol):
     def _close_at_exit(self, failed: bool) -> None: ...
+
+
+def is_failure(error: object) -> bool:
+    """Whether a `with` block that `error` ended has left its work unfinished."""
+    is_orderly = isinstance(error, SystemExit) and not error.code
+    return not (error is None or is_orderly or isinstance(error, GeneratorExit))
 
 
 class _Members:
@@ -39,6 +47,13 @@ class _Members:
             self._follows_forks = True
             util.register_after_fork(self, _Members._arm)
         self._arm()
+
+    def note_crash(self) -> None:
+        """An exception that ends the program is a failure of every sender that is still open."""
+        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+            for reference in self._open.valuerefs():
+                if isinstance(member := reference(), _core.Sender):
+                    member._note_failure()
 
     def _arm(self) -> None:
         self._armed_in = os.getpid()
@@ -81,4 +96,6 @@ def _other_thread() -> threading.Thread | None:
     return next((it for it in others if not it.daemon and it.is_alive()), None)
 
 
-close_at_worker_exit = _Members().add
+_members = _Members()
+close_at_worker_exit = _members.add
+atexit.register(_members.note_crash)

@@ -20,6 +20,12 @@ void SenderCore::find_space(Request& request) {
       send_ring_ ? send_ring_->writer.describe_usage() : "Its memory is being replaced");
 }
 
+bool SenderCore::find_space_now(Request& request) {
+  const std::lock_guard lock(mutex_);
+  check_open();
+  return !is_replacing_ring_ && try_current_ring(request, true) == Progress::done;
+}
+
 bool SenderCore::wait_for_space(Request& request) {
   struct InLine {
     InLine(SenderCore& sender, Request& request) : sender(sender), request(request) {

@@ -1,5 +1,7 @@
 // The public handles, and what closes them when the user does not.
 
+#include <exception>
+
 #include "channel/receiver.hpp"
 #include "channel/sender.hpp"
 #include "os/exit.hpp"
@@ -9,7 +11,8 @@ namespace tensorshm {
 Sender::Sender(const Store& store, std::string_view name, const SenderOptions& options) {
   const auto core = std::make_shared<detail::SenderCore>(store, name, options);
   // Reservations keep the core, but only handles keep it open.
-  core_ = {core.get(), [kept = core](detail::SenderCore* /*same*/) mutable {
+  core_ = {core.get(), [kept = core, thrown = std::uncaught_exceptions()](auto* /*same*/) mutable {
+             if (std::uncaught_exceptions() > thrown) kept->note_failure();
              os::close_quietly(*std::exchange(kept, nullptr));
            }};
   os::ClosedAtExit<detail::SenderCore>::add(core, false);
@@ -23,6 +26,10 @@ std::uint64_t Sender::send(StreamRef stream, const NamedViews& tensors,
 Reservation Sender::reserve(StreamRef stream, const NamedSpecs& specs,
                             const SendOptions& options) const {
   return core_->reserve(stream, specs, options);
+}
+
+void Sender::wait_for_receivers(std::uint32_t count, Seconds timeout) const {
+  core_->wait_for_receivers(count, timeout);
 }
 
 void Sender::close() const { core_->close(); }

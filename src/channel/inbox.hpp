@@ -30,6 +30,8 @@ class Inbox {
       : control_(control), tail_(tail), next_hint_(tail != nullptr ? tail->hints_given() : 0) {}
 
   bool empty() const { return lanes_.empty(); }
+  /// Whether a look has yet to find all of the sender's rings finished.
+  bool has(protocol::MemberId sender) const { return lanes_.contains(sender); }
 
   /// A sender's rings must come oldest first.
   void add(protocol::MemberId sender, Source source) {

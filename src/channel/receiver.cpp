@@ -10,6 +10,7 @@ std::shared_ptr<channel::Member> join_to_receive(const Store& store, std::string
                                                  const ReceiverOptions& options) {
   check_name(name);
   if (options.keep_last == 0U) fail<InvalidArgument>("keep_last must be 1 or more, or left unset");
+  if (options.strict) Client::of(store)->require(protocol::strict_feature);
   return std::make_shared<channel::Member>(
       store, protocol::Join{.name = std::string(name),
                             .role = options.keep_last ? protocol::Role::lossy_receiver
@@ -49,6 +50,7 @@ void ReceiverCore::take_census() {
     census_.active += who.role == protocol::Role::sender && who.is_active() ? 1 : 0;
   });
   census_.lost = control.lost_sender.load();
+  if (options_.strict) census_.failed = control.failed_sender.load();
   census_.rings = control.rings_added.load();
   inbox_.refresh();
 }
@@ -80,6 +82,9 @@ ReceiverCore::Prospect ReceiverCore::survey() {
   using enum Prospect::Kind;
   const auto found = inbox_.look();
   if (found.dropped_a_ring) member_->poke();
+  if (census_.failed != failure_reported_ && !lacks_rings() && !inbox_.has(census_.failed)) {
+    return {sender_failed};
+  }
   if (found.source != nullptr) return {message, found.source};
   if (found.has_pending) return {pending};
   const bool is_orphaned = member_->is_orphaned();
@@ -89,7 +94,10 @@ ReceiverCore::Prospect ReceiverCore::survey() {
   if (lacks_rings()) return waiting;
   if (!inbox_.empty()) return {nothing};
   if (census_.active != 0) return waiting;
-  if (census_.lost != 0) return census_.lost == loss_reported_ ? waiting : Prospect{sender_lost};
+  if (census_.lost != 0) {
+    const bool is_told = census_.lost == loss_reported_ || census_.lost == failure_reported_;
+    return is_told ? waiting : Prospect{sender_lost};
+  }
   return census_.joined >= options_.senders ? Prospect{ended} : waiting;
 }
 
@@ -110,6 +118,7 @@ os::Progress ReceiverCore::attempt(std::optional<StreamRef> stream, channel::Tim
   const Prospect prospect = take(lock, stream, outcome);
   outcome.ended = prospect.kind == Prospect::Kind::ended;
   if (prospect.kind == Prospect::Kind::sender_lost) loss_reported_ = census_.lost;
+  if (prospect.kind == Prospect::Kind::sender_failed) failure_reported_ = census_.failed;
   if (readable_) update_readable();
   throw_if_lost(prospect.kind);
   return prospect.progress();
@@ -146,6 +155,12 @@ void ReceiverCore::throw_if_lost(Prospect::Kind kind) const {
     fail<PeerLost>(
         "the last sender of channel {} died without closing, and every whole message has been "
         "received; a new sender may join",
+        quote(member_->name()));
+  }
+  if (kind == Prospect::Kind::sender_failed) {
+    fail<PeerLost>(
+        "a sender of channel {} died or was ended by an exception, so messages may be missing; see "
+        "that process's output",
         quote(member_->name()));
   }
   if (kind == Prospect::Kind::daemon_lost) member_->throw_orphaned("sender");

@@ -50,12 +50,21 @@ class TENSORSHM_API ReceiverCore {
     std::uint64_t joined = 0;
     std::uint64_t active = 0;
     protocol::MemberId lost = 0;
+    protocol::MemberId failed = 0;  ///< Zero unless the receiver is strict.
     std::uint64_t rings = 0;
   };
 
   /// What a call would find.
   struct Prospect {
-    enum class Kind : std::uint8_t { message, pending, nothing, ended, sender_lost, daemon_lost };
+    enum class Kind : std::uint8_t {
+      message,
+      pending,
+      nothing,
+      ended,
+      sender_lost,
+      sender_failed,
+      daemon_lost
+    };
     Kind kind = Kind::nothing;
     channel::ReceiveRing* receive_ring = nullptr;
 
@@ -89,6 +98,7 @@ class TENSORSHM_API ReceiverCore {
   std::optional<std::uint32_t> changes_seen_;
   Census census_;
   protocol::MemberId loss_reported_ = 0;
+  protocol::MemberId failure_reported_ = 0;
   bool closed_ = false;
 
   os::Fd event_;

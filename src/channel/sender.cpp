@@ -85,8 +85,8 @@ void SenderCore::check_fits(const Plan& plan, std::size_t metadata_bytes) const 
   if (const auto notes_bytes = plan.encoded().size() + metadata_bytes;
       notes_bytes > protocol::max_notes_bytes) {
     fail<InvalidArgument>(
-        "the keys, shapes and metadata of a message's {} tensors take {}; the limit is {}. "
-        "Stack them",
+        "the keys and shapes of a message's {} tensors, its plain values and its metadata take {}; "
+        "the limit is {}. Stack them, and send long data as tensors",
         plan.table().size(), format_bytes(notes_bytes), format_bytes(protocol::max_notes_bytes));
   }
 }
@@ -106,18 +106,23 @@ std::optional<channel::StreamUse> SenderCore::resolve_stream(StreamRef stream) c
 }
 
 std::shared_ptr<channel::Reserved> SenderCore::make_room(const std::shared_ptr<const Plan>& plan,
-                                                         const SendOptions& options) {
+                                                         const SendOptions& options,
+                                                         bool may_wait) {
   const channel::TimeLimit limit(options.timeout);
   std::string metadata;
   if (!options.metadata.empty()) {
-    check_metadata(options.metadata, max_message_metadata_bytes);
+    check_message_metadata(options.metadata);
     metadata = Encoder::of(options.metadata);
   }
   check_fits(*plan, metadata.size());
   Request request{
       {plan->table().summary.nbytes, plan->data_bytes(), plan->encoded().size() + metadata.size()},
       limit};
-  find_space(request);
+  if (may_wait) {
+    find_space(request);
+  } else if (!find_space_now(request)) {
+    return nullptr;
+  }
   auto reserved = std::make_shared<channel::Reserved>(
       shared_from_this(), std::move(request.send_ring), request.allocation, plan);
   reserved->describe(*plan, options, metadata);
@@ -143,20 +148,31 @@ Reservation SenderCore::reserve(StreamRef stream, const std::shared_ptr<const Pl
   return Reservation(std::move(reserved));
 }
 
-std::uint64_t SenderCore::send(StreamRef stream, const NamedViews& tensors,
-                               const SendOptions& options, const std::shared_ptr<void>& owner,
-                               std::optional<StreamRef> fence) {
+std::shared_ptr<const Plan> SenderCore::plan_to_send(const NamedViews& tensors) {
   check_open();
-  const std::shared_ptr<const Plan> plan = plan_for(tensors, Plan::ties_of(tensors));
+  std::shared_ptr<const Plan> plan = plan_for(tensors, Plan::ties_of(tensors));
   if (!tensors.empty() && device_.load(std::memory_order_acquire) == nullptr) {
     check_fits(*plan, 0);  // A message that is refused decides nothing.
     const auto on_gpu =
         std::ranges::find_if(tensors, [](const auto& item) { return item.second.device.is_gpu(); });
     decide_device(on_gpu != tensors.end() ? on_gpu->second.device : Device::cpu());
   }
+  return plan;
+}
+
+std::shared_ptr<channel::Reserved> SenderCore::room_for(const NamedViews& tensors,
+                                                        const SendOptions& options, bool may_wait) {
+  return make_room(plan_to_send(tensors), options, may_wait);
+}
+
+std::uint64_t SenderCore::send(StreamRef stream, const NamedViews& tensors,
+                               const SendOptions& options, const std::shared_ptr<void>& owner,
+                               std::optional<StreamRef> fence,
+                               std::shared_ptr<channel::Reserved> room) {
+  const std::shared_ptr<const Plan> plan = plan_to_send(tensors);
   std::optional<channel::StreamUse> use = resolve_stream(stream);
   std::optional<channel::StreamUse> also = fence ? resolve_stream(*fence) : std::nullopt;
-  const std::shared_ptr<channel::Reserved> reserved = make_room(plan, options);
+  const auto reserved = room ? std::move(room) : make_room(plan, options);
   if (use) reserved->add_use(std::move(*use));
   if (also) reserved->add_use(std::move(*also));
   if (!tensors.empty()) channel::fill(*reserved, *device_.load(), stream, tensors, *plan, owner);
@@ -175,6 +191,33 @@ std::optional<std::uint64_t> SenderCore::publish(channel::SendRing& send_ring,
 void SenderCore::abandon(channel::SendRing& send_ring, const RingWriter::Allocation& allocation) {
   const std::lock_guard lock(mutex_);
   send_ring.writer.abandon(allocation);
+}
+
+void SenderCore::wait_for_receivers(std::uint32_t count, Seconds timeout) {
+  if (count >= protocol::max_members) {
+    fail<InvalidArgument>("a channel has at most {} receivers beside a sender, not {}",
+                          protocol::max_members - 1, count);
+  }
+  protocol::ChannelControl& control = member_->control();
+  std::uint32_t connected = 0;
+  const auto look = [&] {
+    check_open();
+    connected = 0;
+    // The daemon may not have announced one that is still joining, which would miss a message.
+    control.for_each_member([&](const protocol::MemberState& who) {
+      const bool is_active = who.presence == protocol::Presence::active;
+      connected += who.role != protocol::Role::sender && is_active ? 1 : 0;
+    });
+    if (connected >= count) return Progress::done;
+    if (member_->is_orphaned()) member_->throw_orphaned("receiver");
+    return Progress::idle;
+  };
+  check_open();
+  if (!os::wait_at(control.space, os::Deadline(timeout), look,
+                   [this] { member_->look_for_deaths(); })) {
+    fail<Timeout>("channel {} had {} of {} receivers after {} s", quote(member_->name()), connected,
+                  count, timeout.count());
+  }
 }
 
 void SenderCore::close() {
@@ -196,6 +239,7 @@ void SenderCore::close() {
     member_->leave(protocol::Presence::dead);
     throw;
   }
+  if (has_failed_) control.failed_sender.store(member_->member_id());
   member_->leave(protocol::Presence::left);
 }
 

@@ -56,14 +56,22 @@ class TENSORSHM_API SenderCore : public std::enable_shared_from_this<SenderCore>
   Backend& decide_device(std::optional<Device> wanted);
 
   /// `owner` is kept until the tensors have been copied. The message also comes after `fence`,
-  /// which the copy need not wait for.
+  /// which the copy need not wait for. With `room` for these tensors, it waits for no space.
   std::uint64_t send(StreamRef stream, const NamedViews& tensors, const SendOptions& options,
                      const std::shared_ptr<void>& owner = nullptr,
-                     std::optional<StreamRef> fence = {});
+                     std::optional<StreamRef> fence = {},
+                     std::shared_ptr<channel::Reserved> room = nullptr);
+  /// The part of send() that waits, and that any thread can do. Unless it `may_wait`, it gives null
+  /// in place of waiting for space or for the daemon.
+  std::shared_ptr<channel::Reserved> room_for(const NamedViews& tensors, const SendOptions& options,
+                                              bool may_wait);
   Reservation reserve(StreamRef stream, const NamedSpecs& specs, const SendOptions& options);
   /// `stream_owner` is kept for as long as the stream is needed.
   Reservation reserve(StreamRef stream, const std::shared_ptr<const channel::Plan>& plan,
                       const SendOptions& options, std::shared_ptr<void> stream_owner = nullptr);
+  void wait_for_receivers(std::uint32_t count, Seconds timeout);
+  /// Has close() tell strict receivers that the sender did not finish its work.
+  void note_failure() { has_failed_ = true; }
   void close();
 
   /// For Reserved. Nothing if the ring has been retired meanwhile.
@@ -93,12 +101,15 @@ class TENSORSHM_API SenderCore : public std::enable_shared_from_this<SenderCore>
   void check_fits(const channel::Plan& plan, std::size_t metadata_bytes) const;
   std::optional<channel::StreamUse> resolve_stream(StreamRef stream) const;
   std::shared_ptr<channel::Reserved> make_room(const std::shared_ptr<const channel::Plan>& plan,
-                                               const SendOptions& options);
+                                               const SendOptions& options, bool may_wait = true);
+  /// It also decides the sender's device.
+  std::shared_ptr<const channel::Plan> plan_to_send(const NamedViews& tensors);
   template <class... Given>
   std::shared_ptr<const channel::Plan> plan_for(const Given&... given);
 
   // In find_space.cpp.
   void find_space(Request& request);
+  bool find_space_now(Request& request);
   bool wait_for_space(Request& request);
   os::Progress try_allocate(Request& request, bool patient);
   /// Nothing if it is time for a new ring.
@@ -111,6 +122,7 @@ class TENSORSHM_API SenderCore : public std::enable_shared_from_this<SenderCore>
   std::shared_ptr<channel::Member> member_;
   std::atomic<Backend*> device_{nullptr};
   std::atomic<bool> closed_{false};
+  std::atomic<bool> has_failed_{false};
   std::atomic<bool> is_replacing_ring_{false};  // Set only under the lock.
   std::mutex mutex_;
   std::shared_ptr<channel::SendRing> send_ring_;

@@ -8,6 +8,27 @@
 #include "core/text.hpp"
 
 namespace tensorshm {
+namespace {
+
+void check_pairs(const Metadata& metadata, std::size_t limit_bytes, bool tree_is_free) {
+  std::size_t bytes = 0;
+  for (const auto& [key, value] : metadata) {
+    if (!tree_is_free || key != tree_key) bytes += key.size() + value.size();
+  }
+  if (bytes > limit_bytes) {
+    const bool in_mebibytes = limit_bytes >= 1 << 20;
+    fail<InvalidArgument>("the metadata has {} bytes; the limit is {} {}. Store data as tensors",
+                          bytes, limit_bytes >> (in_mebibytes ? 20 : 10),
+                          in_mebibytes ? "MiB" : "KiB");
+  }
+  for (const auto& [key, value] : metadata) {
+    if (!is_utf8(key) || !is_utf8(value)) {
+      fail<InvalidArgument>("the metadata under {} is not UTF-8", quote(key));
+    }
+  }
+}
+
+}  // namespace
 
 std::uint64_t parse_size(const std::string& text) {
   char* end = nullptr;
@@ -64,20 +85,10 @@ void check_tensor_count(std::size_t count) {
   }
 }
 
-void check_metadata(const Metadata& metadata, std::size_t limit_bytes) {
-  std::size_t bytes = 0;
-  for (const auto& [key, value] : metadata) bytes += key.size() + value.size();
-  if (bytes > limit_bytes) {
-    const bool in_mebibytes = limit_bytes >= 1 << 20;
-    fail<InvalidArgument>("the metadata has {} bytes; the limit is {} {}. Store data as tensors",
-                          bytes, limit_bytes >> (in_mebibytes ? 20 : 10),
-                          in_mebibytes ? "MiB" : "KiB");
-  }
-  for (const auto& [key, value] : metadata) {
-    if (!is_utf8(key) || !is_utf8(value)) {
-      fail<InvalidArgument>("the metadata under {} is not UTF-8", quote(key));
-    }
-  }
+void check_metadata(const Metadata& metadata) { check_pairs(metadata, max_metadata_bytes, false); }
+
+void check_message_metadata(const Metadata& metadata) {
+  check_pairs(metadata, max_message_metadata_bytes, true);
 }
 
 }  // namespace tensorshm

@@ -79,10 +79,11 @@ void Service::upgrade(const os::Fd& program) {
   try {
     standby_.upgrade(program, check_records(records), records);
   } catch (const Unsupported&) {
-    // The first release has neither kind, and nothing that was stored is lost with them.
+    // The first release has none of these kinds, and nothing that was stored is lost with them.
     const auto is_dispensable = [](const auto& item) {
       return item.first.starts_with(ReservationRecord::prefix) ||
-             item.first.starts_with(EvictionsRecord::prefix);
+             item.first.starts_with(EvictionsRecord::prefix) ||
+             item.first.starts_with(FailureRecord::prefix);
     };
     if (std::erase_if(records, is_dispensable) == 0) throw;
   }

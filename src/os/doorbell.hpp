@@ -19,7 +19,7 @@ class Doorbell {
     return true;
   }
   /// Also wakes those that a ringer left asleep when it was killed.
-  void wake_all();
+  TENSORSHM_API void wake_all();
 
   /// To sleep: arm, look for the change once more, and pass the result of this to sleep().
   std::uint32_t arm() { return word_.set_bits(armed); }

@@ -41,7 +41,7 @@ void check_interrupt();
 void check_interrupt_now();
 
 /// While it lives, those checks on this thread also throw Closed once `closed` is set.
-class EndWaitsIf {
+class TENSORSHM_API EndWaitsIf {
  public:
   EndWaitsIf(const std::atomic<bool>& closed, const char* message);
   EndWaitsIf(const EndWaitsIf&) = delete;

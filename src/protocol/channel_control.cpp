@@ -37,6 +37,7 @@ void ChannelControl::set_presence(MemberId member_id, Presence presence) {
     after.presence = presence;
     if (before.role == Role::sender && !after.is_present()) {
       lost_sender.store(presence == Presence::dead ? member_id : 0);
+      if (presence == Presence::dead) failed_sender.store(member_id);
     }
     if (members[member_index(member_id)].state.replace(std::bit_cast<std::uint64_t>(before),
                                                        std::bit_cast<std::uint64_t>(after))) {

@@ -17,6 +17,9 @@ inline constexpr std::uint32_t max_members = 1024;
 /// The index of the member's slot, and above it a count that starts at 1 and tells its users apart.
 using MemberId = std::uint32_t;
 
+/// No member has this id. It stands for a sender of a channel that had the name just before.
+inline constexpr MemberId earlier_sender = 1;
+
 constexpr std::uint32_t member_index(MemberId member_id) { return member_id % max_members; }
 
 enum class Role : std::uint8_t { sender, receiver, lossy_receiver };
@@ -78,6 +81,9 @@ struct ChannelControl {  // NOLINT(clang-analyzer-optin.performance.Padding)
   os::SharedWord<std::uint64_t> senders_joined;
   /// The id of the sender that ended last, if it died. Else zero.
   os::SharedWord<MemberId> lost_sender;
+  /// The id of the last sender that died or closed after an error, or zero. It is never reset. The
+  /// first release neither writes nor reads it.
+  os::SharedWord<MemberId> failed_sender;
   /// Messages that lossy receivers missed.
   alignas(64) os::SharedWord<std::uint64_t> dropped;
   alignas(64) os::Doorbell arrivals;

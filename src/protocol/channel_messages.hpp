@@ -7,6 +7,9 @@
 
 namespace tensorshm::protocol {
 
+/// The daemon keeps ChannelControl::failed_sender.
+inline constexpr std::string_view strict_feature = "strict receivers";
+
 /// Makes the channel if need be. It carries the member's liveness pipe, and the reply the control
 /// block. A byte on the liveness pipe asks the daemon to see what the channel no longer needs.
 struct Join {

@@ -28,7 +28,8 @@ def test_any_text_is_a_name(store, name):
         (lambda s: s.put(b"", "a"), "the name comes first"),
         (lambda s: s.put("a", iter([("k", b"")])), r"dict\(\)"),
         (lambda s: s.sender("a", capacity=1e9), "as an int"),
-        (lambda s: s.put("a", {1: b""}), "key must be a str"),
+        (lambda s: s.sender("a", capacity="1 lot"), "no size"),
+        (lambda s: s.put("a", {1.5: b""}), "key must be a str or an int"),
         (lambda s: s.put("a", {"k" * 70_000: b""}), "limit is 65535"),
         (lambda s: s.put("a", dict.fromkeys(range(1_000_001))), "limit of 1000000"),
         (lambda s: s.put("a", b"", metadata={"step": 7}), "'step' must be a str, not int"),
@@ -107,3 +108,21 @@ def test_errors_are_also_the_built_in_ones_and_pickle():
         error = pickle.loads(pickle.dumps(getattr(tensorshm, name)("words")))
         assert isinstance(error, tensorshm.Error) and isinstance(error, built_in)
         assert str(error) == "words"
+
+
+def test_a_size_may_be_text(store):
+    with pytest.raises(tensorshm.InvalidArgument, match=r"capacity of 1\.5 KiB"):
+        store.sender("c", capacity="1.5KiB").send(bytes(1537))
+    assert store.make_room("cpu", "1kB")
+    with pytest.raises(tensorshm.OutOfMemory):
+        tensorshm.Pool("cpu", max_bytes="4MiB").empty(5 << 20, "uint8")
+
+
+def test_remove_can_pass_over_a_missing_name_and_nothing_else(store):
+    store.put("a", b"")
+    with pytest.raises(tensorshm.Conflict):
+        store.remove("a", if_version=2, missing_ok=True)
+    for _ in range(2):
+        store.remove("a", missing_ok=True)
+    with pytest.raises(tensorshm.NotFound):
+        store.remove("a")

@@ -32,6 +32,15 @@ def test_a_workers_sender_is_closed_after_its_last_thread(store, method, kind):
         assert len(list(rx)) == (2 if kind == "thread" else 1)
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_workers_exception_is_a_failure_to_a_strict_receiver(store, method):
+    with store.receiver("c", strict=True) as rx:
+        start(store, method, "exception").wait(120)
+        assert rx.recv(30).sequence == 0
+        with pytest.raises(tensorshm.PeerLost):
+            rx.recv(30)
+
+
 def test_a_worker_that_a_signal_ends_has_died(store):
     with store.receiver("c") as rx:
         assert start(store, "fork", "signal").wait(120) == 0

@@ -124,9 +124,11 @@ std::uint32_t Channel::free_index() {
 
 void Channel::mark_if_dead(MemberId member_id) {
   if (!roster_.at(member_id).has_ended()) return;
+  const MemberState ended = control().state_of(member_id);
+  // A member of the first release may have marked the death.
+  if (ended.role == Role::sender && ended.presence == Presence::dead) note_failure(member_id);
   // Counted first: once the death is marked, senders take the slots back.
-  if (const MemberState ended = control().state_of(member_id);
-      ended.is_present() && ended.role != Role::sender) {
+  if (ended.is_present() && ended.role != Role::sender) {
     for (const auto& [number, kept] : rings_) {
       for (std::uint32_t slot = 0; slot < kept.ring.depth(); ++slot) {
         saved_.lost += kept.ring.holds(member_id, slot) ? 1 : 0;

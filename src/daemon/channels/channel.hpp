@@ -42,6 +42,9 @@ class Channel {
   bool settle();
   /// How many senders ended a queue that no receiver has ever joined, which is yet to hear of it.
   std::uint64_t unheard_endings() const;
+  /// These two are for strict receivers.
+  bool has_failure() const { return control().failed_sender.load() != 0; }
+  void note_failure(protocol::MemberId sender) { control().failed_sender.store(sender); }
 
   /// Its members' calls throw Closed from now on, and nothing is left of it.
   void remove();

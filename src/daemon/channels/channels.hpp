@@ -15,16 +15,21 @@ class Channels final : public Registry<Channel> {
   void on_removal(const std::string& name) override;
 
  private:
+  struct Ending {
+    EndingRecord record;
+    bool has_failure = false;
+  };
+
   void join(Call& call, const protocol::Join& request);
   void add_ring(Call& call, const protocol::AddRing& request);
   void next_ring(Call& call, const protocol::NextRing& request);
 
   void recount();
   void on_end(const std::string& name, const Channel& ending) override;
-  std::uint64_t take_ending(const std::string& name);
+  Ending take_ending(const std::string& name);
 
   /// So that a late receiver of senders that had nothing to send does not wait for them for ever.
-  std::map<std::string, EndingRecord> unheard_endings_;
+  std::map<std::string, Ending> unheard_endings_;
   os::Clock::time_point last_recount_;
 };
 

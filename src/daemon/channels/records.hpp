@@ -83,6 +83,14 @@ struct EndingRecord {
   static auto fields(auto& self) { return std::tie(self.senders, self.at); }
 };
 
-using ChannelRecords = std::tuple<ChannelRecord, MemberRecord, RingRecord, EndingRecord>;
+/// Beside an EndingRecord, if one of those senders failed.
+struct FailureRecord {
+  static constexpr const char* prefix = "failure/";
+  static constexpr bool is_added = true;
+  static auto fields(auto& /*self*/) { return std::tie(); }
+};
+
+using ChannelRecords =
+    std::tuple<ChannelRecord, MemberRecord, RingRecord, EndingRecord, FailureRecord>;
 
 }  // namespace tensorshm::daemon
