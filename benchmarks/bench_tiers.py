@@ -20,6 +20,7 @@ from harness import (
     Row,
     await_unmapping,
     checksums,
+    link_rates,
     llama_shapes,
     milliseconds,
     new_store,
@@ -42,17 +43,6 @@ def rate(samples: list[float]) -> float:
 def rates(samples: list[float]) -> str:
     low, high = GIGABYTES / max(samples), GIGABYTES / min(samples)
     return f"{rate(samples):.1f} GB/s ({low:.1f} to {high:.1f})"
-
-
-def link_rates() -> tuple[float, float]:
-    """GB/s to the GPU and from it, for memory that the driver has pinned. Other guests share it."""
-    pinned = torch.empty(2 << 30, dtype=torch.uint8, pin_memory=True)
-    on_gpu = pinned.cuda()
-    up, down = (
-        min(timed(lambda: to.copy_(source))[0] for _ in range(3))  # noqa: B023
-        for to, source in [(on_gpu, pinned), (pinned, on_gpu)]
-    )
-    return pinned.nbytes / 1e9 / up, pinned.nbytes / 1e9 / down
 
 
 class Peer:

@@ -96,6 +96,19 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
         gc.enable()
 
 
+def link_rates() -> tuple[float, float]:
+    """GB/s to the GPU and from it, for memory that the driver has pinned. Other guests share it."""
+    import torch
+
+    pinned = torch.empty(2 << 30, dtype=torch.uint8, pin_memory=True)
+    on_gpu = pinned.cuda()
+    up, down = (
+        min(timed(lambda: to.copy_(source))[0] for _ in range(3))  # noqa: B023
+        for to, source in [(on_gpu, pinned), (pinned, on_gpu)]
+    )
+    return pinned.nbytes / 1e9 / up, pinned.nbytes / 1e9 / down
+
+
 def milliseconds(samples: list[float]) -> str:
     low, high = 1e3 * min(samples), 1e3 * max(samples)
     return f"{1e3 * statistics.median(samples):.2f} ms ({low:.2f} to {high:.2f})"

@@ -12,6 +12,8 @@ from harness import new_store
 NEED_A_GPU = ["entries", "load", "sharing", "frames", "live", "tiers", "cache", "vllm", "kv", "hip"]
 EVERYWHERE = [
     "models",
+    "loader",
+    "checkpoint",
     "groups",
     "replicate",
     "channels",

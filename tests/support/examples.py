@@ -12,6 +12,7 @@ EXAMPLES = {
     "rl_loop": ([], ["engine 0: 20 updates", "engine 1: 20 updates"]),
     "standby": ([], ["the same answer"]),
     "many_models": ([], ["6 models gave 60 right answers"]),
+    "checkpoint": ([], ["after step 15", "read the file", "the same bit for bit"]),
     "loader": ([], ["trained on 200 batches", "to 0.00"]),
 }
 

@@ -1,8 +1,9 @@
-"""PyTorch models whose weights live in the store."""
+"""PyTorch models whose weights live in the store, and a DataLoader."""
 
 from ._allocator import shared_allocations
 from ._attach import AttachReport, attach_module
 from ._batch_norm import GroupBatchNorm
+from ._data_loader import DataLoader
 from ._pretrained import from_pretrained
 from ._put_module import put_module
 from ._receive_weights import receive_weights
@@ -11,6 +12,7 @@ from ._share import share
 
 __all__ = [
     "AttachReport",
+    "DataLoader",
     "GroupBatchNorm",
     "attach_module",
     "from_pretrained",
