@@ -98,7 +98,9 @@ def run(store: tensorshm.Store) -> Iterator[Row]:
     for peer in PEERS:
         with other_process() as call:
             peers[peer] = call(peers_pauses, peer)
-    work = f"pause for a checkpoint of {nbytes / 1e9:.1f} GB from the {'GPU' if HAS_GPU else 'host'}"
+    work = (
+        f"pause for a checkpoint of {nbytes / 1e9:.1f} GB from the {'GPU' if HAS_GPU else 'host'}"
+    )
     for which, pick in ("first", lambda it: it[0]), ("later", lambda it: median(it[1:])):
         others = "; ".join(f"{name}, {pick(it):.2f} s" for name, it in peers.items())
         row = Row(f"{work}, {which}", f"{pick(ours):.2f} s", others, floor)

@@ -48,7 +48,11 @@ def race(
     warnings.filterwarnings("ignore", "This DataLoader will create")
     torch.set_num_threads(1)
     dataset = Cheap(shape, dtype, size * batches)
-    options = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": "fork"}
+    options = {
+        "num_workers": workers,
+        "persistent_workers": True,
+        "multiprocessing_context": "fork",
+    }
     pins = device == "cuda"
     loaders = {
         "ours": tensorshm.torch.DataLoader(dataset, size, device=device, **options),

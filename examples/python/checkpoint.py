@@ -3,6 +3,7 @@
 It ends with the very bits of a run that nothing disturbed. It runs on the host if there is no GPU.
 """
 
+import copy
 import hashlib
 import multiprocessing
 import os
@@ -35,7 +36,7 @@ def train(store: tensorshm.Store, file: Path, killed_at: int | None) -> None:
     if "checkpoint" in store:
         state = store.get("checkpoint", framework="torch").tree()
         for name, part in parts.items():
-            part.load_state_dict(state[name])
+            part.load_state_dict(copy.deepcopy(state[name]))  # An optimizer would keep the entry.
         generator.set_rng_state(state["random"])
         done = state["step"]
         del state  # So that this version's memory can go when the next one replaces it.

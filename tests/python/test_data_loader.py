@@ -86,7 +86,11 @@ def test_an_epoch_that_is_left_early_does_not_reach_into_the_next():
     def run(loader_class):
         torch.manual_seed(0)
         loader = loader_class(Samples(image, 30), 2, True, num_workers=2, persistent_workers=True)
-        return [datasets.describe(it) for n in (1, 4, 15) for _, it in zip(range(n), loader, strict=False)]
+        return [
+            datasets.describe(it)
+            for n in (1, 4, 15)
+            for _, it in zip(range(n), loader, strict=False)
+        ]
 
     assert run(DataLoader) == run(data.DataLoader)
 
@@ -150,7 +154,10 @@ def test_a_worker_that_dies_ends_the_epoch_with_an_error(spawn, fault, which):
 
 @pytest.mark.parametrize(
     ("leaf", "cause"),
-    [(lambda: torch.ones(1, requires_grad=True) * 2, "non-leaf"), (lambda: lambda: 0, "local|lambda")],
+    [
+        (lambda: torch.ones(1, requires_grad=True) * 2, "non-leaf"),
+        (lambda: lambda: 0, "local|lambda"),
+    ],
 )
 def test_a_batch_that_cannot_travel_is_an_error_where_pytorch_would_wait_for_ever(leaf, cause):
     batches = iter(DataLoader(range(2), num_workers=1, collate_fn=lambda it: it[0] or leaf()))
@@ -192,7 +199,11 @@ def test_device_reaches_every_tensor_and_keeps_every_class(workers):
     options = {"num_workers": workers, "collate_fn": collate, "device": "meta"}
     ((record, movable, opaque),) = DataLoader(Samples(image, 2), 2, **options)
     pair = record.image
-    assert (type(pair), type(pair.second), pair.second["text"]) == (Pair, collections.UserDict, ["a"])
+    assert (type(pair), type(pair.second), pair.second["text"]) == (
+        Pair,
+        collections.UserDict,
+        ["a"],
+    )
     assert all(it.is_meta for it in (pair.first, pair.second["y"], record.note[0], movable.data))
     assert movable.lengths.is_cpu and opaque.tensor.tolist() == [0, 1]
 

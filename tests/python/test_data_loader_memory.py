@@ -80,7 +80,9 @@ def test_buffers_follow_the_batches_size():
         return torch.full((LARGE * (100 if index == 0 else 1 + index % 7),), float(index)), index
 
     loader = DataLoader(Samples(sample, 60), num_workers=1, persistent_workers=True)
-    assert all(is_whole(*it) for it in loader) and sum(size for _, size in buffers()) < 4 * LARGE * 100
+    assert (
+        all(is_whole(*it) for it in loader) and sum(size for _, size in buffers()) < 4 * LARGE * 100
+    )
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def public_names():
             if name in ("__version__", "ipc") or (is_class and issubclass(value, Exception)):
                 continue
             yield prefix + name, value
-            if is_class and name != "GroupBatchNorm":
+            if is_class and name not in ("GroupBatchNorm", "DataLoader"):
                 members = {*dir(value), *getattr(value, "__dataclass_fields__", ())}
                 base = next(it for it in (Mapping, tuple, object) if issubclass(value, it))
                 for it in members - {*dir(base)}:

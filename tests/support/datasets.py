@@ -139,7 +139,9 @@ def describe(value, storages=None):
         head = type(value), value.dtype, value.device, value.requires_grad, vars(value)
         if value.is_nested or value.is_sparse:
             return head, [it.tolist() for it in value.to_dense().unbind()]
-        data = None if value.is_meta else value.detach().cpu().contiguous().flatten().view(torch.uint8)
+        data = (
+            None if value.is_meta else value.detach().cpu().contiguous().flatten().view(torch.uint8)
+        )
         place = value.shape, value.stride(), value.storage_offset()
         storage = describe(value.untyped_storage(), storages)
         return head, place, storage, None if data is None else data.numpy().tobytes()
