@@ -43,7 +43,7 @@ no-export_TESTS := $(patsubst %,tests/conformance/test_%.py,\
 # The oldest and the newest PyTorch and transformers that work, each pair in an environment.
 VERSIONS := oldest newest
 VERSION_TESTS := $(patsubst %,tests/python/test_%.py,\
-	torch share torch_multiprocessing weights_fit foreign_files) \
+	torch share torch_multiprocessing weights_fit foreign_files data_loader) \
 	tests/integrations/test_transformers.py tests/integrations/test_random_folders.py
 # $(call on_shim,SHIM,the folder of the driver below it,pytest's options)
 on_shim = HIP_SHIM_VERSION=$(word 1,$($(1))) HIP_SHIM_LACKS=$(word 2,$($(1))) \

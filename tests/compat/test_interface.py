@@ -121,7 +121,9 @@ def test_the_mappings_behave_as_the_released_ones_do(client):
             seen += [it.get("y", 7), it.get(3), 3 in it, it.metadata, it.tensor.shape]
             seen.append(groups.error_of(operator.getitem, type(it), int)[0])
             it.close()
-            seen += [groups.error_of(len, it), re.sub(f"{name}|0x.*", "", repr(it))]
+            seen.append(groups.error_of(len, it))
+            if not isinstance(it, tensorshm.Draft):  # The release's had no repr of its own.
+                seen.append(repr(it).replace(name, ""))
         entry, closed = store.get(name), []
         entry.close = lambda: closed.append(True)
         with entry:

@@ -221,6 +221,25 @@ TEST_P(StandinTest, AFailureOfAnyDriverCallInAChannelLeaksNothing) {
   EXPECT_GT(nth, 30);
 }
 
+TEST_F(StoreTest, ASenderThatAnExceptionDestroysHasFailedForStrictReceiversAlone) {
+  const Receiver strict(store, "c", {.strict = true});
+  const Receiver usual(store, "c");
+  const auto load = [&](bool fails) {
+    const Sender sender(store, "c", {.mode = ChannelMode::broadcast});
+    sender.wait_for_receivers(2, Seconds(20));
+    sender.send({}, {});
+    sender.wait_for_receivers(fails ? 3 : 2, Seconds(0));
+  };
+  load(false);
+  EXPECT_TRUE(strict.next({}, Seconds(20)));
+  EXPECT_FALSE(strict.next({}, Seconds(20)));
+  EXPECT_THROW(load(true), Timeout);
+  EXPECT_TRUE(strict.next({}, Seconds(20)));
+  EXPECT_THROW(strict.next({}, Seconds(20)), PeerLost);
+  for (const bool has_one : {true, true, false})
+    EXPECT_EQ(usual.next({}, Seconds(20)).has_value(), has_one);
+}
+
 TEST_F(StoreTest, AnotherChannelLayoutIsRefusedWithBothNumbers) {
   const os::LivenessPipe liveness_pipe;
   const std::array fds{liveness_pipe.watched.get()};

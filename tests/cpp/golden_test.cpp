@@ -64,6 +64,9 @@ void record_tail(GoldenRecords& records) {
   while (!ChannelTail::is_crowded(control)) control.members_used.add(1);
   records["tail.crowd"] = Encoder::of(control.members_used.load());
 
+  records["control.failed_sender"] =
+      Encoder::of(std::uint64_t{offsetof(ChannelControl, failed_sender)}, earlier_sender);
+
   const os::SharedMemory ring(os::make_memfd("ring", sizeof(Ring::Header)), sizeof(Ring::Header));
   Ring::Header& header = ring.as<Ring::Header>();
   header.gives_hints.store(0x32);

@@ -119,3 +119,49 @@ def test_a_jax_array_that_cannot_be_donated_is_the_same_memory_and_lets_go_of_it
     peer = spawn(user)
     assert (peer.step(), peer.step(), peer.step()) == (True, [1, 1], None)
     store.remove("a", wait=30)
+
+
+def test_an_optax_training_state_comes_back_in_its_own_classes(spawn):
+    def user(store, rig):
+        import jax
+        import optax
+
+        x = jax.numpy.ones((2, 3))
+        optimizer = optax.adamw(0.1)
+
+        def start(seed):
+            weights = {"mlp/~/linear": {"w": jax.random.normal(jax.random.key(seed), (3, 4))}}
+            return weights, optimizer.init(weights)
+
+        def step(weights, moments):
+            gradients = jax.grad(lambda it: ((x @ it["mlp/~/linear"]["w"]) ** 2).sum())(weights)
+            updates, moments = optimizer.update(gradients, moments, weights)
+            return optax.apply_updates(weights, updates), moments
+
+        state = step(*start(0))
+        store.put("state", state)
+        again = store.get("state", framework="jax").tree(like=jax.eval_shape(start, 1))
+        same = jax.tree.map(lambda a, b: bool((a == b).all()), step(*again), step(*state))
+        yield jax.tree.leaves(same)
+
+    assert spawn(user, env={"JAX_PLATFORMS": "cpu"}).step() == [True] * 4
+
+
+def test_a_paddle_optimizers_state_comes_back(spawn):
+    def user(store, rig):
+        import paddle
+
+        layer = paddle.nn.Linear(2, 3)
+        schedule = paddle.optimizer.lr.StepDecay(0.1, 2)
+        optimizer = paddle.optimizer.Adam(schedule, parameters=layer.parameters())
+        layer(paddle.ones([1, 2])).sum().backward()
+        optimizer.step()
+        store.put("state", optimizer.state_dict())
+        again = store.get("state", framework="paddle").tree()
+        yield [
+            {key: it if isinstance(it, dict) else it.tolist() for key, it in state.items()}
+            for state in (again, optimizer.state_dict())
+        ]
+
+    again, first = spawn(user).step()
+    assert again == first and "LR_Scheduler" in again

@@ -63,6 +63,12 @@ assert store.get(own or "views")["whole"].device == (
 )
 check_equal_everywhere([value[1:] for value in contents(own or "views").values()])
 
+for value in [{0: torch.ones(1, device=device)}, ("text", None)], {"step": 3}:
+    if rank == 0:
+        store.put("tree", value)
+    replicate(store, "tree")
+    assert store.get("tree", framework="torch").tree() == value
+
 if rank == 0:
     tensorshm.torch.share(store, "object", lambda: torch.ones(4))
 replicate(store, "object", target=f"object/{rank}" if rank else None)
