@@ -126,7 +126,7 @@ void bind_sender(nb::module_& module) {
         new (self) Plan{channel::Plan::of(to_specs(fields))};
       });
 
-  nb::class_<Room>(module, "Room");  // NOLINT(bugprone-unused-raii): it registers the class.
+  nb::class_<Room>(module, "Room").def("close", [](Room& self) { self = {}; });
   nb::class_<SenderEnd>(module, "Sender")
       .def(
           "__init__",

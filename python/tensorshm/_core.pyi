@@ -257,7 +257,8 @@ class MessageBase:
 
 _Message = TypeVar("_Message", bound=MessageBase)
 
-class Room: ...
+class Room:
+    def close(self) -> None: ...
 
 class Sender:
     def __init__(

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import math
 import numbers
+import sys
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -15,7 +16,7 @@ from . import _core
 from ._errors import InvalidArgument
 from ._mapping import TensorMapping
 from ._sources import BARE_KEY
-from ._unflatten import FORMAT_VERSION, describe_path
+from ._unflatten import FORMAT_VERSION, NUMPY_NUMBERS, describe_path
 
 MOST_LEVELS = 64
 
@@ -78,6 +79,10 @@ def _is_tensor(value: Any) -> bool:
     return not isinstance(value, (int, float, complex)) and not _is_node(value)
 
 
+def _is_numpy_number(value: Any) -> bool:
+    return isinstance(value, sys.modules["numpy"].generic) and value.dtype.name in NUMPY_NUMBERS
+
+
 def _is_node(value: Any) -> bool:
     return isinstance(value, (list, tuple, Mapping)) or dataclasses.is_dataclass(type(value))
 
@@ -124,6 +129,9 @@ class _Walk:
             if key in self.tensors:
                 self._refuse("is the path of two tensors; rename a key, such as one that has a '/'")
             self.tensors[key] = value
+            # As a framework's tensor, a schedule's NumPy number would compute in another precision.
+            if type(value).__module__ == "numpy" and _is_numpy_number(value):
+                return {"numpy": value.dtype.name, "value": self._visit(value.item())}
             return {}
         if isinstance(value, str):
             self._count_text(len(value))

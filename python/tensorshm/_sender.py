@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NoReturn
@@ -23,7 +23,7 @@ from ._flatten import flatten
 from ._frameworks import Framework, FrameworkName, framework_named, streams_in_use
 from ._message import Reservation
 from ._sources import Borrowed, must_keep
-from ._waiting import in_thread
+from ._waiting import Turns, in_thread
 from ._worker_exit import close_at_worker_exit, is_failure
 
 Mode = Literal["queue", "broadcast"]
@@ -68,8 +68,7 @@ class Sender(_core.Sender):
         #: The index of the sender's GPU, or _HOST; None until a tensor decides it.
         self._gpu = None if device is None else self._decide_gpu(None)
         self._plans: dict[object, _core.Plan] = {}
-        #: The event loop that `asend` last ran in, and the lock that keeps its calls in order.
-        self._turns: tuple[Any, Any] = None, None
+        self._turns = Turns()
         close_at_worker_exit(self)
 
     @property
@@ -102,41 +101,25 @@ class Sender(_core.Sender):
         stream: Any = None,
     ) -> int:
         """`send` for asyncio. Calls keep their order, and a cancelled one sends nothing."""
-        import asyncio
-
         limit, start = seconds(timeout), time.monotonic()
         named, structure = flatten(tensors)
         named, metadata = dict(named), _with_structure(metadata, structure)
         borrowed = Borrowed(named, stream)
         wanted = borrowed.keys, borrowed.sources, metadata
-        await asyncio.sleep(0)  # So that a busy channel does not keep the loop to itself.
-        turns = await self._take_turn(limit)
-        try:
-            left = max(start + limit - time.monotonic(), 0) if limit > 0 else limit
+        async with self._turns.take(limit) as has_turn:
+            if not has_turn:
+                raise Timeout(
+                    f"channel {self._name!r} had no space within {limit} s: an earlier asend is "
+                    "still waiting for some, and goes first"
+                )
+            left = max(round(start + limit - time.monotonic(), 3), 0) if limit > 0 else limit
             room = self._room_for(*wanted, left, False) or await in_thread(
                 lambda: self._room_for(*wanted, left, True), self._wake_waits
             )
-            # The copy comes after this thread's streams as they are now.
-            return self._send_named(named, metadata, left, stream, room)
-        finally:
-            room = None  # A traceback must not keep the space.
-            turns.release()
-
-    async def _take_turn(self, limit: float) -> Any:
-        import asyncio
-
-        loop, turns = self._turns
-        if loop is not asyncio.get_running_loop():
-            _, turns = self._turns = asyncio.get_running_loop(), asyncio.Lock()
-        try:
-            patience = limit if turns.locked() and limit < math.inf else None
-            await asyncio.wait_for(turns.acquire(), patience)
-        except asyncio.TimeoutError:
-            raise Timeout(
-                f"channel {self._name!r} had no space within {limit} s: an earlier asend is still "
-                "waiting for some, and goes first"
-            ) from None
-        return turns
+            assert room is not None
+            with contextlib.closing(room):  # A traceback must not keep the space.
+                # The copy comes after this thread's streams as they are now.
+                return self._send_named(named, metadata, left, stream, room)
 
     def wait_for_receivers(self, count: int, timeout: float | None = None) -> None:
         """Waits until `count` receivers are connected, so that none misses a broadcast's start."""

@@ -276,6 +276,8 @@ def _remedy(value: Any) -> str:
         advice = "the name comes first, text goes in a dict or a list, and a file's path to load()"
     elif value is None or isinstance(value, (int, float, complex)):
         advice = "make an array of it, or put it in a dict or a list"
+    elif package_of(value) == "jax":
+        advice = "pass jax.random.key_data() of a random key"
     else:
         advice = "make an array or a str of it"
     return f"its type, {type(value).__name__}, is not a tensor; {advice}"

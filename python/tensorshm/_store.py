@@ -346,8 +346,8 @@ class Store:
         """Removes the name; holders keep their tensors. Waits `wait` seconds for them to let go."""
         try:
             self._native.remove(name, version_number(if_version), seconds(wait))
-        except NotFound:
-            if not missing_ok:
+        except (NotFound, Conflict) as error:  # With `if_version`, a missing name is a Conflict.
+            if not missing_ok or (isinstance(error, Conflict) and name in self):
                 raise
 
     def __contains__(self, name: object) -> bool:

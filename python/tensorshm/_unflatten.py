@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import importlib
 import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -12,6 +13,11 @@ from ._errors import Error, FormatError, InvalidArgument, Unsupported
 from ._sources import BARE_KEY
 
 FORMAT_VERSION = 1
+
+NUMPY_NUMBERS = frozenset(
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+    + [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+)
 
 _NESTED = frozenset([dict, list])
 
@@ -37,7 +43,7 @@ def unflatten(tensors: dict[str, Any], structure: str | None, like: Any) -> Any:
         value = _Builder(tensors).build(root, like)
     except Error:
         raise
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise FormatError(f"the metadata under {_core.TREE_KEY!r} is damaged: {error!r}") from None
     if tensors:
         raise FormatError(
@@ -52,6 +58,14 @@ def _kind_of(like: Any) -> str | None:
         return "sequence"
     is_keyed = isinstance(like, Mapping) or dataclasses.is_dataclass(type(like))
     return "mapping" if is_keyed and not hasattr(like, "__dlpack__") else None
+
+
+def _numpy_number(dtype: str, value: Any) -> Any:
+    try:
+        numpy = importlib.import_module("numpy")
+    except ImportError:
+        return value
+    return numpy.dtype(dtype).type(value)
 
 
 def _make_sequence(like: Any, values: list[Any]) -> Any:
@@ -115,9 +129,10 @@ class _Builder:
         if "complex" in node:
             return complex(*(self.build(it, None) for it in node["complex"]))
         key = "/".join(self._path)
-        if node or key not in self._tensors:
+        if (node and node.get("numpy") not in NUMPY_NUMBERS) or key not in self._tensors:
             raise FormatError(f"the metadata under {_core.TREE_KEY!r} lacks its tensor {key!r}")
-        return self._tensors.pop(key)
+        tensor = self._tensors.pop(key)
+        return _numpy_number(node["numpy"], self.build(node["value"], None)) if node else tensor
 
     def _child(self, step: Any, node: Any, like: Any) -> Any:
         self._path.append(str(step))
@@ -159,6 +174,7 @@ class _Builder:
         else:
             parts = {it.name: getattr(like, it.name, None) for it in dataclasses.fields(like)}
         for key in nodes.keys() ^ parts.keys():
-            stored, given = ("has", "does not") if key in nodes else ("lacks", "has that")
-            self._refuse(f"{stored} the key {key!r}", given)
+            if key in nodes:
+                self._refuse(f"has the key {key!r}", "has no such key")
+            self._refuse(f"has no key {key!r}", "has one")
         return parts

@@ -1,8 +1,9 @@
-"""Lets a coroutine await a call that blocks in the library."""
+"""Lets coroutines await calls that block in the library."""
 
 import contextlib
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 from . import _core
@@ -46,3 +47,36 @@ async def in_thread(call: Callable[[], _Result], wake: Callable[[], None] | None
         raise errors.pop()
     result: _Result = results.pop()
     return result
+
+
+class Turns:
+    """Lets coroutines through one at a time, in the order in which they came.
+
+    asyncio's lock loses that order when some of them wait with a time-out.
+    """
+
+    def __init__(self) -> None:
+        self._last: Any = None
+
+    @contextlib.asynccontextmanager
+    async def take(self, limit: float) -> AsyncIterator[bool]:
+        """Gives False if the turn has not come within `limit` seconds."""
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        before, own = self._last, loop.create_future()
+        self._last = own
+
+        def is_behind() -> bool:
+            return before is not None and before.get_loop() is loop and not before.done()
+
+        try:
+            await asyncio.sleep(0)  # So that calls that need not wait do not keep the loop.
+            if is_behind():
+                await asyncio.wait([before], timeout=limit if limit < math.inf else None)
+            yield not is_behind()
+        finally:
+            if is_behind():
+                before.add_done_callback(lambda _: own.set_result(None))
+            else:
+                own.set_result(None)

@@ -170,6 +170,9 @@ std::uint64_t SenderCore::send(StreamRef stream, const NamedViews& tensors,
                                std::optional<StreamRef> fence,
                                std::shared_ptr<channel::Reserved> room) {
   const std::shared_ptr<const Plan> plan = plan_to_send(tensors);
+  if (room && &room->manifest() != &plan->table() && room->manifest().encode() != plan->encoded()) {
+    fail<InvalidArgument>("a tensor changed its shape while its message waited for space");
+  }
   std::optional<channel::StreamUse> use = resolve_stream(stream);
   std::optional<channel::StreamUse> also = fence ? resolve_stream(*fence) : std::nullopt;
   const auto reserved = room ? std::move(room) : make_room(plan, options);

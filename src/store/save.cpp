@@ -35,7 +35,7 @@ SavePlan plan_save(const Entry& entry, const NamedViews& views) {
     const auto& [key, view] = views[i];
     // An alias cannot take the place of the user's own metadata, so then it is written in full.
     if (const auto own = metadata.find(key);
-        ties[i] && key != "format" &&
+        ties[i] && key != "format" && key != "__metadata__" &&
         (own == metadata.end() || own->second == views[*ties[i]].first)) {
       aliases.pairs[key] = views[*ties[i]].first;
       continue;

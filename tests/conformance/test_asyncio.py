@@ -3,6 +3,7 @@
 import asyncio
 import threading
 
+import numpy as np
 import pytest
 
 import tensorshm
@@ -88,6 +89,28 @@ def test_asend_raises_what_send_does(store, rig):
             await waiting
 
     asyncio.run(main(store.sender("c", device=rig.device, capacity="1kB", transient=True)))
+
+
+def test_calls_with_and_without_a_time_out_keep_their_order(store):
+    async def main(tx):
+        return await asyncio.gather(*(tx.asend(b"1", timeout=it) for it in [None, 60] * 10))
+
+    tx = store.sender("c", depth=40)
+    assert [*asyncio.run(main(tx)), *asyncio.run(main(tx))] == list(range(40))
+
+
+def test_a_tensor_that_grows_while_asend_waits_is_refused_and_frees_the_space(store):
+    async def main(tx, rx):
+        tensor = np.ones(4)
+        await tx.asend(tensor)
+        waiting = await started(tx.asend(tensor))
+        tensor.resize(100_000, refcheck=False)
+        rx.recv(30).close()
+        with pytest.raises(tensorshm.InvalidArgument, match="changed its shape") as caught:
+            await waiting
+        return await tx.asend(tensor, timeout=30), caught
+
+    assert asyncio.run(main(store.sender("c", depth=1), store.receiver("c")))[0] == 1
 
 
 def test_the_loop_runs_while_a_first_asend_waits_for_the_daemon(store):

@@ -142,9 +142,10 @@ def test_an_optax_training_state_comes_back_in_its_own_classes(spawn):
         store.put("state", state)
         again = store.get("state", framework="jax").tree(like=jax.eval_shape(start, 1))
         same = jax.tree.map(lambda a, b: bool((a == b).all()), step(*again), step(*state))
-        yield jax.tree.leaves(same)
+        yield jax.tree.leaves(same), groups.error_of(store.put, "key", [jax.random.key(0)])[1]
 
-    assert spawn(user, env={"JAX_PLATFORMS": "cpu"}).step() == [True] * 4
+    same, refusal = spawn(user, env={"JAX_PLATFORMS": "cpu"}).step()
+    assert same == [True] * 4 and "key_data" in refusal
 
 
 def test_a_paddle_optimizers_state_comes_back(spawn):

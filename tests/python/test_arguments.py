@@ -122,7 +122,7 @@ def test_remove_can_pass_over_a_missing_name_and_nothing_else(store):
     store.put("a", b"")
     with pytest.raises(tensorshm.Conflict):
         store.remove("a", if_version=2, missing_ok=True)
-    for _ in range(2):
-        store.remove("a", missing_ok=True)
+    for version in None, None, 1:
+        store.remove("a", if_version=version, missing_ok=True)
     with pytest.raises(tensorshm.NotFound):
         store.remove("a")

@@ -52,6 +52,17 @@ def test_the_default_collate_stacks_straight_into_the_buffer_that_arrives():
     assert buffers() == before_sending != set()
 
 
+def test_a_batch_that_the_worker_goes_on_using_arrives_as_a_copy():
+    own = []
+
+    def collate(samples):
+        own[:] = own or [data.default_collate([torch.zeros(LARGE)])]
+        return own[0].add_(1)
+
+    kept = [it.neg_() for it in DataLoader(range(9), num_workers=1, collate_fn=collate)]
+    assert [it.unique().item() for it in kept] == list(range(-1, -10, -1))
+
+
 def test_keeping_the_labels_does_not_keep_the_images():
     labels = [y for _, y in DataLoader(Samples(image, 100), num_workers=2)]
     assert torch.cat(labels).tolist() == list(range(100)) and buffers() == set()
@@ -120,7 +131,8 @@ def test_a_batch_that_a_child_has_is_not_used_again(method):
 def test_workers_end_when_the_training_process_is_killed(spawn):
     def train(store, rig):
         batches = iter(tensorshm.torch.DataLoader(datasets.Samples(datasets.image), num_workers=2))
-        next(batches)
+        for _ in range(2):  # By then each worker has noted who its parent is.
+            next(batches)
         yield [it.pid for it in batches._workers]
 
     peer = spawn(train, directory=None)

@@ -131,8 +131,28 @@ def test_what_was_a_tensor_in_a_flat_value_is_one_in_a_tree(store):
     value = {"bytes": b"ab", "scalar": np.float64(2), "view": memoryview(b"c")}
     store.put("flat", value)
     assert store.get("flat")._open().metadata() == {}
-    (tree,) = round_trip(store, [value | {"text": np.str_("d")}])
-    assert describe(tree) == describe(store.get("flat", framework="numpy").tree() | {"text": "d"})
+    store.put("t", value | {"text": np.str_("d")})
+    flat, nested = (store.get(it, framework="numpy") for it in ("flat", "t"))
+    assert describe(dict(nested)) == describe(dict(flat)) and nested.tree()["text"] == "d"
+
+
+@pytest.mark.parametrize("framework", [None, "torch"])
+def test_numpys_numbers_come_back_as_they_were_in_any_framework(store, framework):
+    value = [
+        np.float64(0.1),
+        np.float32(np.inf),
+        np.float16(0.1),
+        np.uint64(2**64 - 1),
+        np.int8(-1),
+    ]
+    value += [np.bool_(True), np.complex64(0.1j)]
+    assert describe(round_trip(store, value, framework)) == describe(value)
+
+
+def test_a_tied_tensor_that_a_file_cannot_name_is_refused_and_not_lost(store, tmp_path):
+    store.put("t", {"a": ONE, "__metadata__": ONE, "step": 1})
+    with pytest.raises(tensorshm.Unsupported, match="__metadata__"):
+        store.save("t", tmp_path / "t.safetensors")
 
 
 def test_a_file_that_pytorch_saved_gives_its_tree(store, tmp_path):
@@ -249,7 +269,7 @@ def test_like_gives_its_classes_and_none_of_its_values(store):
         ({"a": 0}, "'a' is a sequence"),
         ({"a": ([], 0)}, "'a/0' is a leaf"),
         ({}, "the value has the key 'a'"),
-        ({"a": None, "b": None}, "the value lacks the key 'b'"),
+        ({"a": None, "b": None}, "the value has no key 'b'"),
         ({"a": collections.namedtuple("Swapped", "second first")(0, 0)}, "'a' has the fields"),
         ({"a": (0, Colour.RED)}, "'a/1' cannot be made a Colour"),
     ],
@@ -288,5 +308,7 @@ def test_the_structures_format_stays_as_it_was_first_written(store):
     check(with_structure(store, text), value)
     store.put("t", value)
     assert store.get("t")._structure() == text
+    store.put("t", [np.int8(1)])
+    assert store.get("t")._structure() == '{"version":1,"value":[{"numpy":"int8","value":1}]}'
     with pytest.raises(tensorshm.Unsupported, match="later release"):
         with_structure(store, '{"version":2}').tree()

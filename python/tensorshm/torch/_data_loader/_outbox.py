@@ -85,11 +85,13 @@ class Outbox:
             return Parcel(self._inbox, sent, table_at, pickle_at, self._pool.end_batch())
 
     def _take_unsent(self, span: Span) -> Buffer | None:
-        """The buffer that the span lies at the start of. It is sent once, and copied after that."""
+        """The buffer that the span lies at the start of, unless the worker goes on using it."""
         if span.nbytes < LARGE_BYTES or span.start != 0:
             return None
         buffer = self._unsent.pop(span.storage.data_ptr(), None)
-        return buffer if buffer is not None and self._pool.renew(buffer) else None
+        if buffer is None or torch._C._storage_Use_Count(span.storage._cdata) > 1:
+            return None
+        return buffer if self._pool.renew(buffer) else None
 
     def _announce(self, fresh: list[Buffer]) -> None:
         """In one message, so that each message that waits is followed by a parcel."""
