@@ -157,9 +157,8 @@ def view_of_shrunk_storage(nbytes):
 @pytest.mark.parametrize(
     ("make", "remedy"),
     [
-        (lambda: "text", "metadata"),
-        (lambda: [1, 2], "make an array"),
-        (lambda: {"a": b""}, "flatten"),
+        (lambda: {1, 2}, "make an array"),
+        (lambda: iter([("a", b"")]), "make a dict"),
         (lambda: torch.nn.Linear(1, 1), "put_module"),
         (lambda: torch.eye(2).to_sparse(), "to_dense"),
         (lambda: torch.empty(2, device="meta"), "materialise"),
