@@ -214,7 +214,7 @@ std::vector<SampleMessage> samples_of(protocol::Type type) {  // NOLINT(*-functi
                          .found = current});
     case Type::usage:
       return round_trip(
-          "usage", Usage{.waits_for_freeing = true},
+          "usage", protocol::Usage{.waits_for_freeing = true},
           {.devices = {{DeviceKind::cuda, id, 5, 6, 8, 9, 10}}, .limit_of_each_gpu = 7});
     case Type::place:
       return round_trip("place", Place{.publish = sample_publish(), .placing = Placing::spare},
