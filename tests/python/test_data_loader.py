@@ -148,7 +148,7 @@ def test_a_worker_that_dies_ends_the_epoch_with_an_error(spawn, fault, which):
         batches._shutdown_workers()
         yield said
 
-    said = spawn(train, fault, which, directory=None).step()
+    said = spawn(train, fault, which, directory="").step()
     assert re.match(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)", said)
 
 

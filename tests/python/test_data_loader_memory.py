@@ -135,7 +135,7 @@ def test_workers_end_when_the_training_process_is_killed(spawn):
             next(batches)
         yield [it.pid for it in batches._workers]
 
-    peer = spawn(train, directory=None)
+    peer = spawn(train, directory="")
     workers = peer.step()
     peer.kill()
     assert eventually(lambda: not any(map(is_running, workers)))
@@ -164,6 +164,6 @@ def test_a_small_dev_shm_and_few_descriptors_stop_pytorchs_loader_and_not_ours(s
             except RuntimeError as error:
                 yield str(error)
 
-    ours, theirs = (spawn(train, it, directory=None, prefix=prefix) for it in (1, 0))
+    ours, theirs = (spawn(train, it, directory="", prefix=prefix) for it in (1, 0))
     assert [ours.step() for _ in range(4)] == [True] * 4
     assert "shared memory" in theirs.step()
