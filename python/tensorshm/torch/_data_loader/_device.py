@@ -98,7 +98,6 @@ class Mover:
     ) -> tuple[Any, list[torch.Tensor]]:
         """Also returns the copies. They are done by then, so their sources can be used again."""
         copies: list[torch.Tensor] = []
-        gpu = f"{'hip' if torch.version.hip else 'cuda'}:{self._device.index}"
 
         def start_copy(leaf: Any) -> Any:
             if not _can_record_streams(leaf):
@@ -107,7 +106,7 @@ class Mover:
             if not leaf.is_cpu:
                 return leaf
             if (buffer := buffers.get(leaf.untyped_storage().data_ptr())) is not None:
-                buffer.pin(gpu)
+                buffer.pin(str(self._device))
             copies.append(leaf.to(self._device, non_blocking=True))
             return copies[-1]
 
