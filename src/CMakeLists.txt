@@ -18,6 +18,7 @@ target_compile_options(tensorshm_objects PRIVATE -fno-semantic-interposition -fn
 
 set(kernel_headers core/rank_state.hpp backend/portable.hpp backend/strided.hpp backend/numbers.hpp
   backend/batch.hpp backend/scatter.hpp backend/signal.hpp backend/transfer.hpp)
+set(delta_headers backend/portable.hpp backend/delta.hpp)
 
 if(TENSORSHM_CUDA)
   add_executable(embed_ptx ${PROJECT_SOURCE_DIR}/cmake/embed_ptx.cpp)
@@ -25,6 +26,7 @@ if(TENSORSHM_CUDA)
   target_link_libraries(embed_ptx PRIVATE ${CMAKE_DL_LIBS})
   tensorshm_embed_kernels(tensorshm_objects backend/kernels.cu ${kernel_headers})
   tensorshm_embed_kernels(tensorshm_objects backend/group_kernels.cu ${kernel_headers})
+  tensorshm_embed_kernels(tensorshm_objects backend/delta_kernels.cu ${delta_headers})
   file(GLOB sources CONFIGURE_DEPENDS backend/cuda/*.cpp)
   list(FILTER sources EXCLUDE REGEX "absent.cpp$")
   target_sources(tensorshm_objects PRIVATE ${sources})
@@ -36,6 +38,7 @@ endif()
 if(TENSORSHM_HIP)
   tensorshm_embed_source(tensorshm_objects backend/kernels.cu ${kernel_headers})
   tensorshm_embed_source(tensorshm_objects backend/group_kernels.cu ${kernel_headers})
+  tensorshm_embed_source(tensorshm_objects backend/delta_kernels.cu ${delta_headers})
   file(GLOB sources CONFIGURE_DEPENDS backend/hip/*.cpp)
   list(FILTER sources EXCLUDE REGEX "absent.cpp$")
   target_sources(tensorshm_objects PRIVATE ${sources})

@@ -21,7 +21,7 @@ if(TENSORSHM_HIP AND NOT TENSORSHM_SANITIZE)
   target_link_libraries(hip_shim PRIVATE
     standin_driver tensorshm_cuda_headers tensorshm_hip_headers tensorshm_warnings)
   target_include_directories(hip_shim SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/src)
-  add_dependencies(hip_shim tensorshm_kernels tensorshm_group_kernels)
+  add_dependencies(hip_shim tensorshm_kernels tensorshm_group_kernels tensorshm_delta_kernels)
   set_target_properties(hip_shim PROPERTIES
     OUTPUT_NAME amdhip64 SOVERSION 7 CXX_VISIBILITY_PRESET default SKIP_BUILD_RPATH ON
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/hip-shim)

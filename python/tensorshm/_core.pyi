@@ -1,3 +1,4 @@
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -403,6 +404,31 @@ def create_replica(
     places: Sequence[tuple[str, int | None]],
     options: PutOptions,
 ) -> Draft: ...
+def copy_replica(
+    store: Store, name: str, base: Entry, devices: Sequence[str], options: PutOptions
+) -> Draft: ...
+
+class DeltaAction(enum.Enum):
+    checksum = 0
+    compare = 1
+    encode = 2
+    apply = 3
+
+DELTA_TILE_BYTES: int
+DELTA_SUM_SLOTS: int
+
+def run_delta(
+    device: str,
+    stream: int,
+    action: DeltaAction,
+    tensors: tuple[int, int],
+    tiles: tuple[int, int],
+    seed: int = 0,
+    sums: int = 0,
+    counts: int = 0,
+    starts: int = 0,
+    records: int = 0,
+) -> None: ...
 def bytes_from(tensor: Tensor, nbytes: int, /) -> Tensor: ...
 def unmap_pages(address: int, nbytes: int, /) -> None: ...
 def map_pages(address: int, nbytes: int, for_writing: bool, /) -> None: ...

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/batch.hpp"
+#include "backend/delta.hpp"
 #include "backend/memory.hpp"
 #include "backend/scatter.hpp"
 #include "backend/signal.hpp"
@@ -32,6 +33,8 @@ class Kernels {
   /// The two kernels of groups.
   virtual void signal(StreamRef stream, const Signal& signal) = 0;
   virtual void transfer(StreamRef stream, const Transfer& job) = 0;
+  /// On the host, several threads may work on different tiles of the same arrays.
+  virtual void delta(StreamRef stream, const Delta& job) = 0;
 };
 
 }  // namespace tensorshm

@@ -6,8 +6,11 @@
 #if defined(__CUDACC__) || defined(__HIPCC__) || defined(__HIPCC_RTC__)
 #define TENSORSHM_SHARED __device__ inline
 #define TENSORSHM_IN_KERNEL
+#define TENSORSHM_PRAGMA(words) _Pragma(#words)
+#define TENSORSHM_UNROLL(count) TENSORSHM_PRAGMA(unroll(count))
 #else
 #define TENSORSHM_SHARED inline
+#define TENSORSHM_UNROLL(count)
 #endif
 
 namespace tensorshm {
@@ -28,6 +31,26 @@ TENSORSHM_SHARED void store_shared(T& word, T value) {
   static_cast<volatile T&>(word) = value;
 #else
   __atomic_store_n(&word, value, __ATOMIC_SEQ_CST);
+#endif
+}
+
+/// Gives the earlier value, and orders nothing.
+template <class T>
+TENSORSHM_SHARED T add_atomically(T& word, T value) {
+#ifdef TENSORSHM_IN_KERNEL
+  return atomicAdd(&word, value);
+#else
+  return __atomic_fetch_add(&word, value, __ATOMIC_RELAXED);
+#endif
+}
+
+/// The upper 64 bits of the product.
+TENSORSHM_SHARED unsigned long long high_product(unsigned long long left,
+                                                 unsigned long long right) {
+#ifdef TENSORSHM_IN_KERNEL
+  return __umul64hi(left, right);
+#else
+  return static_cast<unsigned long long>(static_cast<__uint128_t>(left) * right >> 64);
 #endif
 }
 

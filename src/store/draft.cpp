@@ -132,8 +132,8 @@ std::uint64_t Unpublished::publish_and_hold() {
   return response.body.version;
 }
 
-Draft detail::DraftState::make_draft(Unpublished unpublished) {
-  unpublished.zero();
+Draft detail::DraftState::make_draft(Unpublished unpublished, bool is_filled) {
+  if (!is_filled) unpublished.zero();
   auto hold = std::make_shared<Hold>(unpublished.version());
   return {std::move(hold), std::make_shared<DraftState>(std::move(unpublished))};
 }

@@ -30,7 +30,8 @@ class Unpublished {
   /// Allocates, and copies `tensors` in after the work on `stream`.
   static Unpublished copy_of(const Store& store, StreamRef stream, std::string_view name,
                              const NamedViews& tensors, const PutOptions& options,
-                             const PutDetails& details = {});
+                             const PutDetails& details = {},
+                             Lifetime lifetime = Lifetime::one_call);
 
   const std::shared_ptr<MappedVersion>& version() const { return version_; }
   /// The descriptors of each region.
@@ -72,9 +73,15 @@ TENSORSHM_API std::uint64_t put_with(const Store& store, StreamRef stream, std::
 TENSORSHM_API Draft create_slots(const Store& store, std::string_view name,
                                  std::span<const Slot> slots, const PutOptions& options);
 
+/// A draft that starts as a copy of `tensors`, on which no work is queued.
+TENSORSHM_API Draft create_copy(const Store& store, std::string_view name,
+                                const NamedViews& tensors, const PutOptions& options,
+                                const PutDetails& details);
+
 class detail::DraftState {
  public:
-  static Draft make_draft(Unpublished unpublished);
+  /// It zeroes the memory, unless that `is_filled`.
+  static Draft make_draft(Unpublished unpublished, bool is_filled = false);
   explicit DraftState(Unpublished unpublished) : unpublished_(std::move(unpublished)) {}
 
   /// With no stream, waits for the whole device.

@@ -58,7 +58,7 @@ void make_views(const ViewGroup& group, const NamedViews& tensors, std::span<Slo
 
 Unpublished Unpublished::copy_of(const Store& store, StreamRef stream, std::string_view name,
                                  const NamedViews& tensors, const PutOptions& options,
-                                 const PutDetails& details) {
+                                 const PutDetails& details, Lifetime lifetime) {
   check_views(tensors);
   const std::vector<std::optional<std::size_t>> ties = find_ties(tensors);
   std::vector<Slot> slots;
@@ -75,7 +75,7 @@ Unpublished Unpublished::copy_of(const Store& store, StreamRef stream, std::stri
   std::deque<Dims> strides;
   for (const ViewGroup& group : groups) make_views(group, tensors, slots, strides);
 
-  Unpublished draft(store, name, lay_out(slots), options);
+  Unpublished draft(store, name, lay_out(slots), options, lifetime);
   draft.set_mark(details.mark);
   const MappedVersion& version = *draft.version();
   const auto pieces = plan_pieces(version.manifest, tensors, slots, groups);
@@ -90,6 +90,13 @@ std::uint64_t put_with(const Store& store, StreamRef stream, std::string_view na
                        const NamedViews& tensors, const PutOptions& options,
                        const PutDetails& details) {
   return Unpublished::copy_of(store, stream, name, tensors, options, details).publish_and_unmap();
+}
+
+Draft create_copy(const Store& store, std::string_view name, const NamedViews& tensors,
+                  const PutOptions& options, const PutDetails& details) {
+  return detail::DraftState::make_draft(Unpublished::copy_of(store, {}, name, tensors, options,
+                                                             details, Unpublished::Lifetime::draft),
+                                        true);
 }
 
 std::uint64_t Store::put(StreamRef stream, std::string_view name, const NamedViews& tensors,

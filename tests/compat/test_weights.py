@@ -1,6 +1,7 @@
 """The messages of `send_weights` and `replicate`, between releases."""
 
 import datetime
+import inspect
 
 import torch
 
@@ -37,6 +38,13 @@ def test_weights_stream_and_replicate_from_one_release_to_the_other(
         torch.distributed.init_process_group("gloo", f"file://{meeting}", patience, 2, rank)
         tensorshm.distributed.replicate(store, "model")
         yield is_exact(store.get("model", framework="torch"))
+        has_deltas = "base" in inspect.signature(tensorshm.distributed.replicate).parameters
+        options = {"base": store.get("model")} if has_deltas else {}
+        weights["a"][5] = 0
+        if rank == 0:
+            store.put("model", weights, device="cpu")
+        tensorshm.distributed.replicate(store, "model", **options)
+        yield is_exact(store.get("model", framework="torch"))
 
     places = directories(2)
     arguments = tmp_path / "meeting", places[0]
@@ -45,4 +53,4 @@ def test_weights_stream_and_replicate_from_one_release_to_the_other(
         for rank, it in enumerate([release, other])
     ]
     assert groups.step_all(members) == [None, ({"step": "7"}, True)]
-    assert groups.step_all(members) == [True, True]
+    assert groups.step_all(members) == groups.step_all(members) == [True, True]

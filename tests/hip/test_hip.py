@@ -153,7 +153,7 @@ def test_the_command_line_says_how_to_load_where_entries_cannot_last(
     assert "on cpu" in cli(*load, "cpu").stdout
 
 
-@pytest.mark.parametrize("name", ["kernels", "group_kernels"])
+@pytest.mark.parametrize("name", ["kernels", "group_kernels", "delta_kernels"])
 def test_the_source_that_hiprtc_is_given_compiles_with_no_other_file(name, tmp_path):
     text = (BUILD / f"src/{name}_source.hpp").read_text()
     (tmp_path / "alone.cu").write_text(text.partition('R"source(')[2].rpartition(')source"')[0])

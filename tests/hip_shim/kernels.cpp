@@ -1,8 +1,10 @@
-// hipRTC and modules. Its compiler knows the library's two sources, and has their PTX ready.
+// hipRTC and modules. Its compiler knows the library's sources, and has their PTX ready.
 
 #include <cstring>
 #include <string_view>
 
+#include "delta_kernels_ptx.hpp"
+#include "delta_kernels_source.hpp"
 #include "group_kernels_ptx.hpp"
 #include "group_kernels_source.hpp"
 #include "kernels_ptx.hpp"
@@ -18,6 +20,7 @@ int hiprtcCreateProgram(const char** program, const char* source, const char*, i
   *program = nullptr;
   if (std::string_view(source) == kernels_source) *program = kernels_ptx;
   if (std::string_view(source) == group_kernels_source) *program = group_kernels_ptx;
+  if (std::string_view(source) == delta_kernels_source) *program = delta_kernels_ptx;
   return *program != nullptr ? 0 : 1;
 }
 

@@ -1,6 +1,7 @@
 // What streams run: copies, fills and host twins of the project's kernels.
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <span>
@@ -8,6 +9,7 @@
 #include <thread>
 
 #include "backend/batch.hpp"
+#include "backend/delta.hpp"
 #include "backend/scatter.hpp"
 #include "backend/signal.hpp"
 #include "backend/transfer.hpp"
@@ -173,6 +175,35 @@ void transfer(CUcontext context, tensorshm::Transfer job) {
   run_transfer(job, {0, 1});
 }
 
+void delta(CUcontext context, tensorshm::Delta job) {
+  using tensorshm::Delta;
+  Windows windows(context);
+  const auto open = [&]<class T>(T*& items, long long count, bool write) {
+    if (items != nullptr && count != 0) windows.open(items, 0, count * sizeof(T), write);
+  };
+  open(job.tensors, job.tensor_count, false);
+  std::vector<Delta::Tensor> tensors(job.tensors, job.tensors + job.tensor_count);
+  for (Delta::Tensor& it : tensors) {
+    open(it.older, it.bytes, false);
+    open(it.newer, it.bytes, job.action == Delta::Action::apply);
+  }
+  job.tensors = tensors.data();
+  open(job.sums, 2LL * Delta::sum_slots, true);
+  open(job.counts, job.end_tile, true);
+  open(job.starts, job.end_tile + 1, false);
+  if (job.starts != nullptr) {
+    open(job.records, job.starts[job.end_tile] - job.starts[job.first_tile],
+         job.action == Delta::Action::encode);
+  }
+  // One strand at a time, as on a GPU, while the host's back end takes a band at a time.
+  using enum Delta::Action;
+  using tensorshm::delta::run;
+  constexpr std::array actions{run<1, checksum>, run<1, compare>, run<1, encode>, run<1, apply>};
+  constexpr int threads = 3 * Delta::strands;
+  for (int thread = 0; thread < threads; ++thread)
+    actions.at(static_cast<std::size_t>(job.action))(job, thread, threads);
+}
+
 /// Empty for a kernel that has no twin.
 std::function<void()> twin_of(std::string_view entry, CUcontext context, void** arguments) {
   if (entry.starts_with(".entry signal_step")) {
@@ -180,6 +211,9 @@ std::function<void()> twin_of(std::string_view entry, CUcontext context, void** 
   }
   if (entry.starts_with(".entry transfer")) {
     return [=, it = *static_cast<tensorshm::Transfer*>(arguments[0])] { transfer(context, it); };
+  }
+  if (entry.starts_with(".entry delta_")) {
+    return [=, it = *static_cast<tensorshm::Delta*>(arguments[0])] { delta(context, it); };
   }
   if (entry.starts_with(".entry copy_batch")) {
     return [=, it = *static_cast<tensorshm::CopyBatch*>(arguments[0])] { copy_batch(context, it); };

@@ -13,7 +13,7 @@ import torch
 import tensorshm
 
 from . import groups, system
-from .peers import TESTS
+from .peers import TESTS, eventually
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
@@ -67,25 +67,32 @@ def check_torchrun(directories, backend, device):
             assert torch.equal(*(it.flatten().view(torch.uint8) for it in (tensor, model[key])))
 
 
-def check_killed_sender(directories, spawn, folder, transport, device):
-    def member(store, rig, rank, meeting, transport, device):
+def check_killed_sender(directories, spawn, folder, transport, device, has_base=False):
+    def member(store, rig, rank, meeting, transport, device, has_base):
         os.environ["NCCL_HOSTID"] = f"host{rank}"
-        store.put("model", torch.full((1 << 20,), rank, device=device))
+        values = torch.ones(4 << 20, dtype=torch.int64, device=device)
+        store.put("model", values)
+        base = store.get("model") if has_base and rank == 0 else None
+        if rank == 0:
+            values[::2] = 2
+            store.put("model", values)
         torch.distributed.init_process_group(
             transport, f"file://{meeting}", datetime.timedelta(seconds=60), 2, rank
         )
         stream = importlib.import_module("tensorshm.distributed._stream")
         stream.CHUNK_BYTES = stream.DIRECT_GPU_CHUNK_BYTES = 1 << 16
+        importlib.import_module("tensorshm.distributed._delta").CHUNK_BYTES = 1 << 17
         broadcast, calls = torch.distributed.broadcast, iter(range(1000))
 
         def die_halfway(*arguments, **options):
-            if rank == 0 and next(calls) == 60:
+            if rank == 0 and next(calls) == 40:
+                assert arguments[0].dtype == (torch.int32 if has_base else torch.uint8)
                 torch.ones(1, device=device).item()  # The chunks before this one have left.
                 os.kill(os.getpid(), signal.SIGKILL)
             return broadcast(*arguments, **options)
 
         torch.distributed.broadcast = die_halfway
-        yield groups.error_of(tensorshm.distributed.replicate, store, "model")
+        yield groups.error_of(tensorshm.distributed.replicate, store, "model", base=base)
 
     # NCCL's watchdog is to end the collective and spare the process, which then could publish.
     watchdog = {
@@ -93,7 +100,7 @@ def check_killed_sender(directories, spawn, folder, transport, device):
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
     }
-    arguments = folder / "meeting", transport, device
+    arguments = folder / "meeting", transport, device, has_base
     sender, receiver = (
         spawn(member, rank, *arguments, directory=place, env=LOOPBACK | watchdog)
         for rank, place in enumerate(directories)
@@ -103,4 +110,5 @@ def check_killed_sender(directories, spawn, folder, transport, device):
     entry = tensorshm.connect(directories[1]).get("model", framework="torch")
     assert (entry.version, entry.tensor.unique().tolist()) == (1, [1])
     if device == "cpu":  # A GPU's draft cannot be told from what PyTorch and NCCL keep there.
-        assert system.segment_bytes([receiver.pid], "tensorshm-segment") == 0
+        assert eventually(lambda: system.accounted_bytes(directories[1]) < 1.5 * entry.nbytes)
+        assert eventually(lambda: system.segment_bytes([receiver.pid], "tensorshm-segment") == 0)

@@ -40,6 +40,9 @@ class Link:
     def start_broadcast(self, data: torch.Tensor) -> Any:
         return dist.broadcast(data, self.src, self._group, async_op=True)
 
+    def pass_on(self, data: torch.Tensor) -> None:
+        """A broadcast has reached everybody."""
+
     def announce(self, text: bytes, size: int) -> bytearray:
         """The source's text, whose size every member knows."""
         with peers_needed():
@@ -85,6 +88,23 @@ class Link:
     def _upload(self, text: bytes, size: int) -> torch.Tensor:
         padded = bytearray(text[:size].ljust(size))
         return torch.frombuffer(padded, dtype=torch.uint8).to(self.wire(False))
+
+
+class Chain:
+    """Takes a broadcast from the source to some members alone. Each passes it on to the next."""
+
+    def __init__(self, link: Link, receivers: list[int]) -> None:
+        self.rank, self.src, self._group = link.rank, link.src, link._group
+        self.ranks = [link.src, *receivers]
+
+    def start_broadcast(self, data: torch.Tensor) -> Any:
+        if self.rank == self.src:
+            return dist.isend(data, self.ranks[1], self._group)
+        return dist.irecv(data, self.ranks[self.ranks.index(self.rank) - 1], self._group)
+
+    def pass_on(self, data: torch.Tensor) -> None:
+        if self.rank in self.ranks[1:-1]:
+            dist.send(data, self.ranks[self.ranks.index(self.rank) + 1], self._group)
 
 
 def _download(data: torch.Tensor) -> bytearray:

@@ -1,5 +1,6 @@
 """Decides who sends, who receives and what, and publishes the copies."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import torch
 
 from .. import Conflict, Draft, Entry, InvalidArgument, Store, _core
-from .._arguments import device_name, put_options
-from .._frameworks import framework_named
-from ._link import Link, peers_needed
-from ._stream import Broadcast, Run, is_dense, offsets_of
+from .._arguments import device_name
+from .._replica import Row, draft_from, empty_draft, offsets_of, rows_of, with_bytes
+from . import _delta
+from ._link import Chain, Link, peers_needed
+from ._stream import Broadcast, Run
 
 #: Of the messages between ranks.
 _FORMAT = 1
@@ -24,26 +26,47 @@ def replicate(
     group: Any = None,
     target: str | None = None,
     device: Any = None,
+    base: Entry | None = None,
 ) -> int:
     """Copies the entry from the store of rank `src` to that of every other rank of `group`.
 
     Every rank calls it, and one for each store receives. It returns the version in this rank's
     store, once all have published. A rank that gives `target` gets its copy under that name. Host
     tensors stay on the host and GPU tensors go to PyTorch's current GPU, unless `device` is given.
+
+    `base` is an older version that the source holds. A store that has it gets only the difference.
     """
     link = Link(group, src)
     part = _Part(link, store, name, name if target is None else target, device)
     try:
-        hellos = link.together(part.greet)
-        holder = part.find_holder(hellos)
-        header = json.loads(link.announce(part.header, hellos[src]["header_bytes"]))
-        staging = link.together(lambda: part.prepare(holder, header))
-        with peers_needed():
-            part.carry_out(staging)
-        link.together(lambda: None)  # A collective that a death has ended may look finished.
-        return int(link.together(part.publish)[holder])
+        hellos = link.together(lambda: part.greet(base))
+        holders = _find_holders(link, hellos)
+        part.take_header(
+            holders[link.rank], link.announce(part.header, hellos[src]["header_bytes"])
+        )
+        served = part.send_delta(hellos, base)
+        lacking = sorted({*holders.values()} - {src, *served})
+        if lacking or not served:
+            staging = link.together(lambda: part.prepare(Chain(link, lacking) if served else link))
+            with peers_needed():
+                part.carry_out(staging)
+            link.together(lambda: None)  # A collective that a death has ended may look finished.
+        return int(link.together(part.publish)[holders[link.rank]])
     finally:
         part.close()
+
+
+def _find_holders(link: Link, hellos: dict[int, Any]) -> dict[int, int]:
+    """For each rank, the one that has or receives the copy for its store and name."""
+    own = hellos[link.rank]
+    for rank, hello in hellos.items():
+        if hello["format"] != _FORMAT:
+            raise Conflict(f"rank {rank} has another release of tensorshm; use one everywhere")
+        if (theirs := hello["wanted"]) != own["wanted"]:
+            raise Conflict(f"rank {rank} replicates {theirs}, and this one {own['wanted']}")
+    places = {rank: tuple(hello["place"]) for rank, hello in hellos.items()}
+    firsts = {places[rank]: rank for rank in reversed([link.src, *places])}
+    return {rank: firsts[place] for rank, place in places.items()}
 
 
 class _Part:
@@ -56,8 +79,8 @@ class _Part:
         self._broadcasts: list[Broadcast] = []
         self.header = b""
 
-    def greet(self) -> dict[str, Any]:
-        link, names = self._link, (self._name, self._target)
+    def greet(self, base: Any) -> dict[str, Any]:
+        link, names, offer = self._link, (self._name, self._target), None
         if link.src not in link.ranks:
             raise InvalidArgument(f"src must be one of the ranks {link.ranks}, not {link.src!r}")
         if not all(isinstance(it, str) for it in names):
@@ -65,41 +88,82 @@ class _Part:
         if link.rank == link.src:
             if self._target != self._name:
                 raise InvalidArgument("the source keeps its entry, and takes no other `target`")
-            self._own = self._store.get(self._name)
-            self.header = json.dumps(_describe(self._own)).encode()
+            self._own = entry = self._store.get(self._name)
+            rows = rows_of(entry)
+            self.header = json.dumps(
+                {"metadata": entry._open().metadata(), "tensors": rows}
+            ).encode()
+            offer = None if base is None else _delta.make_offer(entry, rows, base)
         return {
             "format": _FORMAT,
             "wanted": f"{self._name!r} from rank {link.src}",
             "place": [_core.daemon_id(self._store._native), self._target],
             "header_bytes": len(self.header),
+            "deltas": _delta.FORMAT,
+            "base": offer,
         }
 
-    def find_holder(self, hellos: dict[int, Any]) -> int:
-        """The rank that has or receives the copy for this rank's store and name."""
-        link, own = self._link, hellos[self._link.rank]
-        for rank, hello in hellos.items():
-            if hello["format"] != _FORMAT:
-                raise Conflict(f"rank {rank} has another release of tensorshm; use one everywhere")
-            if (theirs := hello["wanted"]) != own["wanted"]:
-                raise Conflict(f"rank {rank} replicates {theirs}, and this one {own['wanted']}")
-        there = [rank for rank, hello in hellos.items() if hello["place"] == own["place"]]
-        return link.src if link.src in there else there[0]
+    def take_header(self, holder: int, text: bytearray) -> None:
+        header = json.loads(text)
+        self._holder, self._metadata = holder, header["metadata"]
+        self._rows = [Row(*it) for it in header["tensors"]]
 
-    def prepare(self, holder: int, header: dict[str, Any]) -> list[bool]:
-        """Gives whether this rank stages each broadcast."""
+    @property
+    def _receives(self) -> bool:
         link = self._link
-        if holder == link.src != link.rank and self._device is not None:
+        if self._holder == link.src != link.rank and self._device is not None:
             raise InvalidArgument(
                 "this rank shares the source's store; name a `target` for its copy"
             )
-        if holder == link.rank != link.src:
-            self._own = _make_draft(self._store, self._target, header, self._device)
-        self._broadcasts = list(_broadcasts(link, self._own, header))
+        return self._holder == link.rank != link.src
+
+    def _devices(self) -> list[str]:
+        gpu = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cuda"
+        given = device_name(self._device)
+        return [given or (gpu if it.is_on_gpu else "cpu") for it in self._rows]
+
+    def send_delta(self, hellos: dict[int, Any], base: Any) -> list[int]:
+        """Gives the ranks that need no more."""
+        if (offer := hellos[self._link.src].get("base")) is None:
+            return []
+        if any(it.get("deltas") != _delta.FORMAT for it in hellos.values()):
+            _delta.log.info("%r goes whole: a rank has another release of tensorshm", self._name)
+            return []
+
+        def survey() -> Any:
+            if isinstance(self._own, Entry):
+                return delta.compare(self._own, base)
+            names = [self._target, *{offer["name"]} - {self._name}]
+            return delta.find_bases(self._store, names) if self._receives else []
+
+        def start_draft(own_base: Entry) -> Draft:
+            given = self._store, self._target, own_base, self._devices()
+            self._own = draft_from(*given, metadata=self._metadata)
+            return self._own
+
+        with contextlib.closing(_delta.Delta(self._link, self._rows, offer["seed"])) as delta:
+            return delta.carry_out(self._link.together(survey), start_draft, self._name)
+
+    def prepare(self, route: Link | Chain) -> list[bool]:
+        """Gives whether this rank stages each broadcast."""
+        if self._receives and self._own is None:
+            given = self._store, self._target, self._rows, self._devices()
+            self._own = empty_draft(*given, metadata=self._metadata)
+        if route.rank in route.ranks:
+            self._broadcasts = list(self._plan_broadcasts(route))
         return [it.stages for it in self._broadcasts]
 
+    def _plan_broadcasts(self, route: Link | Chain) -> Iterator[Broadcast]:
+        """One for the tensors that the source has on GPUs, and one for those on its host."""
+        for on_gpu in False, True:
+            if rows := [it for it in with_bytes(self._rows) if it.is_on_gpu == on_gpu]:
+                offsets, own = offsets_of(rows), self._own
+                run = None if own is None else Run([own[it.key] for it in rows], offsets)
+                yield Broadcast(route, run, offsets[-1], self._link.wire(on_gpu))
+
     def carry_out(self, staging: dict[int, list[bool]]) -> None:
-        for by_rank in zip(*staging.values(), strict=True):
-            self._broadcasts.pop(0).carry_out(any(by_rank))
+        for at in range(len(self._broadcasts)):
+            self._broadcasts.pop(0).carry_out(any(it[at] for it in staging.values() if it))
 
     def publish(self) -> int | None:
         if isinstance(self._own, Draft):
@@ -110,37 +174,3 @@ class _Part:
         self._broadcasts.clear()
         if self._own is not None:
             self._own.close()
-
-
-def _describe(entry: Entry) -> dict[str, Any]:
-    firsts: dict[tuple[Any, ...], int] = {}
-    rows = []
-    for i, (key, it) in enumerate(entry.items()):
-        first = firsts.setdefault((it.data_ptr, it.shape, it.strides, it.dtype), i)
-        strides = it.strides if it.nbytes and is_dense(it.shape, it.strides) else ()
-        tied_to = first if first != i and it.nbytes else None
-        rows.append([key, it.shape, it.dtype, strides, it.device != "cpu", tied_to, it.nbytes])
-    return {"metadata": entry._open().metadata(), "tensors": rows}
-
-
-def _make_draft(store: Store, name: str, header: dict[str, Any], device: Any) -> Draft:
-    given, rows = device_name(device), header["tensors"]
-    gpu = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cuda"
-    places = [(given or (gpu if row[4] else "cpu"), row[5]) for row in rows]
-    options = put_options(None, header["metadata"])
-    native = _core.create_replica(store._native, name, [row[:4] for row in rows], places, options)
-    return Draft(native, framework_named(None))
-
-
-def _broadcasts(link: Link, own: Any, header: dict[str, Any]) -> Iterator[Broadcast]:
-    """One for the tensors that the source has on GPUs, and one for those on its host."""
-    for on_gpu in False, True:
-        sizes = {
-            key: nbytes
-            for key, *_, is_on_gpu, tied_to, nbytes in sorted(header["tensors"])
-            if is_on_gpu == on_gpu and tied_to is None and nbytes
-        }
-        if sizes:
-            offsets = offsets_of(list(sizes.values()))
-            run = None if own is None else Run([own[key] for key in sizes], offsets)
-            yield Broadcast(link, run, offsets[-1], link.wire(on_gpu))

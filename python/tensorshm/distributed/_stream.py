@@ -12,32 +12,14 @@ import torch
 
 from .. import _core
 from .._frameworks import framework_named
-from ._link import Link
+from .._replica import is_dense
+from ._link import Chain, Link
 
 CHUNK_BYTES = 32 << 20
 GPU_CHUNK_BYTES = 256 << 20
 #: When no rank needs staging. NCCL's links drain between one broadcast and the next.
 DIRECT_GPU_CHUNK_BYTES = 1 << 30
 IN_FLIGHT = 3
-_ALIGNMENT = 256
-
-
-def offsets_of(sizes: Sequence[int]) -> list[int]:
-    """Where each tensor starts, and where the last ends. A copied entry has the same layout."""
-    offsets, end = [], 0
-    for size in sizes:
-        offsets.append(end + -end % _ALIGNMENT)
-        end = offsets[-1] + size
-    return [*offsets, end]
-
-
-def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    step = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size != 1 and stride != step:
-            return False
-        step *= size
-    return True
 
 
 def _bytes(tensor: _core.Tensor, nbytes: int) -> torch.Tensor:
@@ -89,7 +71,9 @@ class Run:
 class Broadcast:
     """One rank's part in sending a run. All that can fail on this rank alone is done up front."""
 
-    def __init__(self, link: Link, run: Run | None, nbytes: int, wire: torch.device) -> None:
+    def __init__(
+        self, link: Link | Chain, run: Run | None, nbytes: int, wire: torch.device
+    ) -> None:
         """A rank with no run only takes part."""
         self._link, self._run, self._nbytes, self._wire = link, run, nbytes, wire
         self._whole = None if run is None else run.whole
@@ -119,6 +103,7 @@ class Broadcast:
         def land() -> None:
             work, start, chunk = flying.popleft()
             work.wait()
+            self._link.pass_on(chunk)
             for staged, own in () if sends else self._pairs(start, chunk):
                 own.copy_(staged)
             pager.leave(start)

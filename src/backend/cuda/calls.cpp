@@ -5,6 +5,7 @@
 #include "backend/cuda/api.hpp"
 #include "backend/cuda/cuda.hpp"
 #include "core/fail.hpp"
+#include "delta_kernels_ptx.hpp"
 #include "group_kernels_ptx.hpp"
 #include "kernels_ptx.hpp"
 
@@ -247,8 +248,8 @@ class CudaCalls final : public gpu::Calls {
                                   native(stream));
   }
   Status load(gpu::Module module, Handle& out) override {
-    return api_.cuModuleLoadData(Into<CUmodule>(out),
-                                 module == gpu::Module::copies ? kernels_ptx : group_kernels_ptx);
+    constexpr std::array texts{kernels_ptx, group_kernels_ptx, delta_kernels_ptx};
+    return api_.cuModuleLoadData(Into<CUmodule>(out), texts.at(static_cast<std::size_t>(module)));
   }
   Status find_kernel(Handle module, const char* name, Handle& out) override {
     return api_.cuModuleGetFunction(Into<CUfunction>(out), static_cast<CUmodule>(module), name);

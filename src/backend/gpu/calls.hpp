@@ -22,7 +22,7 @@ enum class Fault : std::uint8_t {
 };
 
 /// The kernels that are loaded together.
-enum class Module : std::uint8_t { copies, groups };
+enum class Module : std::uint8_t { copies, groups, deltas };
 
 /// What host memory is registered for: copies, copies from a read-only mapping, or kernels too.
 enum class HostUse : std::uint8_t { copies, reading, kernels };

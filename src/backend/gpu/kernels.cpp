@@ -67,6 +67,15 @@ class GpuKernels final : public Job<Kernels> {
     launch(stream, Module::groups, "transfer", job.bytes / job.tensor.word_bytes, &argument);
   }
 
+  void delta(StreamRef stream, const Delta& job) override {
+    constexpr std::array names{"delta_checksum", "delta_compare", "delta_encode", "delta_apply"};
+    // Enough to keep a GPU busy to the end, and few enough that their sums cost nothing to add.
+    constexpr long long most_tiles = 8192;
+    void* argument = const_cast<Delta*>(&job);
+    launch(stream, Module::deltas, names.at(static_cast<std::size_t>(job.action)),
+           std::min(job.end_tile - job.first_tile, most_tiles) * Delta::strands, &argument);
+  }
+
  private:
   static constexpr long long most_threads = 256;
 

@@ -7,6 +7,7 @@
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "delta_kernels_source.hpp"
 #include "group_kernels_source.hpp"
 #include "kernels_source.hpp"
 
@@ -21,8 +22,8 @@ void* open_compiler(const Api& api) {
     if (void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
   }
   if (::dlsym(api.library, "hiprtcCreateProgram") != nullptr) return api.library;
-  fail<Unsupported>("strided copies and groups need {} beside {}; install ROCm's hipRTC", name,
-                    api.path);
+  fail<Unsupported>("strided copies, groups and deltas need {} beside {}; install ROCm's hipRTC",
+                    name, api.path);
 }
 
 class Program {
@@ -63,8 +64,8 @@ class Program {
 }  // namespace
 
 std::vector<char> compile(const Api& api, gpu::Module module) {
-  const Program program(open_compiler(api),
-                        module == gpu::Module::copies ? kernels_source : group_kernels_source);
+  constexpr std::array sources{kernels_source, group_kernels_source, delta_kernels_source};
+  const Program program(open_compiler(api), sources.at(static_cast<std::size_t>(module)));
   if (!program.compile()) {
     fail<Unsupported>("hipRTC cannot compile tensorshm's kernels for this GPU: {}",
                       printable(program.get("hiprtcGetProgramLog").data()));

@@ -98,6 +98,7 @@ class HostKernels final : public Kernels {
   }
   void signal(StreamRef /*stream*/, const Signal& signal) override { send_signal(signal); }
   void transfer(StreamRef /*stream*/, const Transfer& job) override { run_transfer(job, {0, 1}); }
+  void delta(StreamRef /*stream*/, const Delta& job) override { delta::run_on_host(job); }
 };
 
 class NoStreams final : public Streams {
