@@ -115,12 +115,17 @@ def stream_and_owner(stream: Any) -> tuple[int, Any]:
     return stream_handle(stream) or LEGACY_STREAM, owner
 
 
+def if_imported(package: str) -> Any:
+    """The package, or None. It waits for another thread that is importing it, as Ray's do."""
+    return sys.modules.get(package) and __import__(package)
+
+
 def dtype_name(dtype: Any) -> str:
     if isinstance(dtype, str):
         return dtype
     if package_of(dtype) in ("torch", "paddle"):
         return str(dtype).rpartition(".")[2]
-    numpy = sys.modules.get("numpy")  # CuPy's and JAX's dtypes are NumPy's.
+    numpy = if_imported("numpy")  # CuPy's and JAX's dtypes are NumPy's.
     if numpy is None or dtype is None:
         raise TypeError(f"{dtype!r} is not a dtype")
     dtype = numpy.dtype(dtype)

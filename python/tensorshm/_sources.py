@@ -10,6 +10,7 @@ from ._arguments import (
     LEGACY_STREAM,
     check_count,
     dtype_name,
+    if_imported,
     is_byte_float,
     package_of,
     stream_handle,
@@ -69,7 +70,7 @@ class Borrowed:
             return None
 
     def _borrow(self, value: Any) -> _core.Source:
-        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+        torch, numpy = if_imported("torch"), if_imported("numpy")
         if torch is not None and isinstance(value, torch.Tensor):
             return self._borrow_torch(torch, value)
         if numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic)):
@@ -176,7 +177,7 @@ def storage_of(tensor: Any) -> int:
 
     It is 0 too for a tensor that `Borrowed` copies, since the copy lies elsewhere.
     """
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch, numpy = if_imported("torch"), if_imported("numpy")
     if torch is not None and isinstance(tensor, torch.Tensor):
         return 0 if tensor.is_conj() or tensor.is_neg() else tensor.untyped_storage().data_ptr()
     if numpy is not None and isinstance(tensor, numpy.ndarray):
@@ -196,7 +197,7 @@ def must_keep(tensors: Iterable[Any], stream: Any) -> bool:
 
 def is_read_only(tensor: Any, source: _core.Source) -> bool:
     """Whether a result must not be written to it. JAX does not say so of its arrays."""
-    jax = sys.modules.get("jax")
+    jax = if_imported("jax")
     return source.read_only or (jax is not None and isinstance(tensor, jax.Array))
 
 

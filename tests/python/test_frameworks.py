@@ -126,6 +126,20 @@ def test_a_framework_without_the_type_gets_a_clear_error(store, framework, dtype
         dict(entry.items())
 
 
+@pytest.mark.parametrize("package", ["torch", "numpy"])
+def test_a_put_works_while_another_thread_imports_a_framework(store, package):
+    program = f"""
+import sys, threading, tensorshm
+store = tensorshm.connect(sys.argv[1])
+threading.Thread(target=__import__, args=["{package}"]).start()
+while "{package}" not in sys.modules:
+    pass
+store.put("a", b"bytes")
+"""
+    subprocess.run([sys.executable, "-c", program, store.directory], check=True)
+    assert bytes(store.get("a").tensor) == b"bytes"
+
+
 def test_buffers_are_tensors(store):
     store.put("a", {"b": b"ab", "f": array.array("f", [1, 2]), "s": memoryview(b"abcd")[::-2]})
     assert [memoryview(t).tolist() for t in store.get("a").values()] == [
