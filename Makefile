@@ -29,6 +29,7 @@ PYTEST := $(PYTHON) -m pytest -q $(if $(K),-k "$(K)")
 WORKERS := -n $$((2 * $(JOBS)))
 ASAN := address,undefined
 STANDIN := LD_LIBRARY_PATH=$(CURDIR)/$(BUILD)/standin
+BESIDE_RAY := PYTHONPATH=$(CURDIR)/tests:$$PYTHONPATH $(PYTHON) scripts/local_ray.py
 # The HIP shim's version, and what it lacks. The first runs every test, and the others run those
 # of the fallback for what they lack.
 SHIMS := whole no-stream-writes no-export
@@ -56,9 +57,9 @@ CXX_FILES = $(shell find include src python integrations tests examples benchmar
 	-name '*.cpp' -o -name '*.hpp' -o -name '*.cu')
 
 .PHONY: build test-tools dev-tools build-tests build-released build-address build-thread demo test \
-	test-all test-cpp test-python test-integrations test-versions test-vllm test-compat \
-	test-hip test-sanitizers test-address test-thread test-install gpu-check warm-frameworks test-gpu-models \
-	test-gpu-vllm test-gpu-hip test-amd bench soak gpu fuzz lint lint-quick lint-tidy format clean
+	test-all test-cpp test-python test-integrations test-versions test-vllm test-ray \
+	test-compat test-hip test-sanitizers test-address test-thread test-install gpu-check warm-frameworks test-gpu-models \
+	test-gpu-vllm test-gpu-ray test-gpu-hip test-amd bench soak gpu fuzz lint lint-quick lint-tidy format clean
 .NOTPARALLEL:
 
 build: $(BUILD_TOOLS)
@@ -85,7 +86,7 @@ test-all: test
 	$(call beside,dev-tools $(VERSIONS:%=build/%/.installed) build/vllm/.installed,\
 		build-released build-thread)
 	$(call beside,-o build-tests -o build-thread test-integrations test-versions test-vllm \
-		test-compat test-hip test-thread,-o build-tests build-address lint-tidy)
+		test-ray test-compat test-hip test-thread,-o build-tests build-address lint-tidy)
 	$(call beside,-o build-address test-address,-o build-tests test-install)
 
 test-cpp: build-tests
@@ -105,6 +106,10 @@ test-versions: build-tests $(VERSIONS:%=build/%/.installed)
 test-vllm: build-tests build/vllm/.installed
 	build/vllm/bin/python -m pytest -q $(if $(K),-k "$(K)") -n $(JOBS) --timeout 600 \
 		tests/engines
+
+test-ray: build-tests $(DEV_TOOLS)
+	$(BESIDE_RAY) $(PYTEST) tests/cluster
+	$(STANDIN) $(BESIDE_RAY) $(PYTEST) tests/cluster/test_gpus.py --backend cuda
 
 build-released: $(BUILD_TOOLS)
 	PYTHON=$(PYTHON) scripts/build-released.sh build/released $(JOBS)
@@ -162,6 +167,9 @@ test-gpu-vllm: build-tests $(DEV_TOOLS)
 	timeout 900 $(PYTEST) -m 'not alone' -n 6 --timeout 600 tests/engines --backend cuda || status=1; \
 	timeout 300 $(PYTEST) -m alone tests/engines --backend cuda || status=1; exit $$status
 
+test-gpu-ray: build-tests $(DEV_TOOLS)
+	$(BESIDE_RAY) timeout 400 $(PYTEST) tests/cluster --backend cuda
+
 test-gpu-hip: build-tests $(TEST_TOOLS)
 	status=0; runs=; $(foreach shim,$(SHIMS),\
 		$(call on_shim,$(shim),$$LD_LIBRARY_PATH,-m 'not alone' -n 4) >build/shim-$(shim).log 2>&1 & \
@@ -190,7 +198,7 @@ endif
 		--seconds $(SOAK_SECONDS) --backend $(subst standin,cuda,$(BACKEND)) --seed $(or $(SEED),1)
 
 gpu:
-	$(MAKE) -k gpu-check test-gpu-models test-gpu-vllm test-gpu-hip bench soak BACKEND=cuda
+	$(MAKE) -k gpu-check test-gpu-models test-gpu-vllm test-gpu-ray test-gpu-hip bench soak BACKEND=cuda
 
 FUZZ_SECONDS ?= 60
 FUZZ_CXX ?= clang++

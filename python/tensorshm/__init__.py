@@ -70,6 +70,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # On first use, so that importing tensorshm imports no framework.
-    if name in ("torch", "distributed", "vllm"):
+    if name in ("torch", "distributed", "vllm", "ray"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
