@@ -59,7 +59,7 @@ CXX_FILES = $(shell find include src python integrations tests examples benchmar
 .PHONY: build test-tools dev-tools build-tests build-released build-address build-thread demo test \
 	test-all test-cpp test-python test-integrations test-versions test-vllm test-ray \
 	test-compat test-hip test-sanitizers test-address test-thread test-install gpu-check warm-frameworks test-gpu-models \
-	test-gpu-vllm test-gpu-ray test-gpu-hip test-amd bench soak gpu fuzz lint lint-quick lint-tidy format clean
+	test-gpu-vllm test-gpu-cluster test-gpu-hip test-amd bench soak gpu fuzz lint lint-quick lint-tidy format clean
 .NOTPARALLEL:
 
 build: $(BUILD_TOOLS)
@@ -167,8 +167,10 @@ test-gpu-vllm: build-tests $(DEV_TOOLS)
 	timeout 900 $(PYTEST) -m 'not alone' -n 6 --timeout 600 tests/engines --backend cuda || status=1; \
 	timeout 300 $(PYTEST) -m alone tests/engines --backend cuda || status=1; exit $$status
 
-test-gpu-ray: build-tests $(DEV_TOOLS)
-	$(BESIDE_RAY) timeout 400 $(PYTEST) tests/cluster --backend cuda
+test-gpu-cluster: build-tests $(DEV_TOOLS)
+	status=0; \
+	timeout 400 $(PYTEST) tests/integrations/test_deltas.py --backend cuda || status=1; \
+	$(BESIDE_RAY) timeout 400 $(PYTEST) tests/cluster --backend cuda || status=1; exit $$status
 
 test-gpu-hip: build-tests $(TEST_TOOLS)
 	status=0; runs=; $(foreach shim,$(SHIMS),\
@@ -198,7 +200,7 @@ endif
 		--seconds $(SOAK_SECONDS) --backend $(subst standin,cuda,$(BACKEND)) --seed $(or $(SEED),1)
 
 gpu:
-	$(MAKE) -k gpu-check test-gpu-models test-gpu-vllm test-gpu-ray test-gpu-hip bench soak BACKEND=cuda
+	$(MAKE) -k gpu-check test-gpu-models test-gpu-vllm test-gpu-cluster test-gpu-hip bench soak BACKEND=cuda
 
 FUZZ_SECONDS ?= 60
 FUZZ_CXX ?= clang++

@@ -16,6 +16,8 @@ EVERYWHERE = [
     "checkpoint",
     "groups",
     "replicate",
+    "delta",
+    "ray",
     "channels",
     "senders",
     "match",

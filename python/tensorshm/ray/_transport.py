@@ -156,7 +156,8 @@ def _read(
     metadata: Metadata, targets: list[torch.Tensor] | None, patience: Patience
 ) -> list[torch.Tensor]:
     assert metadata.origin is not None
-    reader, found = Reader(metadata.origin, "torch", patience), {}
+    reader = Reader(metadata.origin, "torch", patience)
+    found: dict[str, torch.Tensor] = {}
     for part in metadata.parts:
         with reader.open(part, _gpu_like if targets is None else lambda gpu: None) as entry:
             found |= _apart(entry) if targets is None else dict(entry.items())
