@@ -25,12 +25,13 @@ WAYS = {
     "the object store": (None, {}),
     "with zero-copy tensors": (None, {"RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}),
 }
+FLOOR = "the same calls for tensors of 4 bytes"
 Tensors = dict[str, torch.Tensor]
 
 
 class Actor:
-    def make(self, device: str, number: int) -> dict[str, int]:
-        values = torch.arange(TENSOR_BYTES // 4, dtype=torch.int32, device=device)
+    def make(self, device: str, number: int, nbytes: int) -> dict[str, int]:
+        values = torch.arange(nbytes // 4, dtype=torch.int32, device=device)
         self.tensors = {str(it): values + number + it for it in range(TENSORS)}
         return checksums(self.tensors)
 
@@ -63,10 +64,10 @@ def measure() -> dict[str, dict[str, list[float]]]:
         kind = ray.remote(num_cpus=0, enable_tensor_transport=bool(transport), **options)(Actor)
         teams[way] = [kind.remote() for _ in range(1 + READERS)]
 
-    def one_round(way: str, device: str, number: int) -> float:
+    def one_round(way: str, device: str, number: int, nbytes: int = TENSOR_BYTES) -> float:
         producer, *readers = teams[way]
         give = producer.give.options(tensor_transport=WAYS[way][0])
-        wanted = ray.get(producer.make.remote(device, number))
+        wanted = ray.get(producer.make.remote(device, number, nbytes))
 
         def hand_over() -> Any:
             ref = give.remote()
@@ -80,6 +81,7 @@ def measure() -> dict[str, dict[str, list[float]]]:
     for device in DEVICES:
         rounds = [{it: one_round(it, device, n) for it in WAYS} for n in range(3 + ROUNDS)][3:]
         found[device] = {way: [it[way] for it in rounds] for way in WAYS}
+        found[device][FLOOR] = [one_round("tensorshm", device, n, 4) for n in range(ROUNDS)]
     return found
 
 
@@ -94,11 +96,11 @@ def run(_: tensorshm.Store) -> Iterator[Row]:
         subprocess.run(command, env=env, stdout=sys.stderr, check=True)
         found = json.load(results)
     for device, times in found.items():
-        ours = times.pop("tensorshm")
+        ours, floor = times.pop("tensorshm"), f"{FLOOR}, {milliseconds(times.pop(FLOOR))}"
         gains = {way: median(it) / median(ours) for way, it in times.items()}
         peers = "; ".join(f"{it}, {milliseconds(times[it])}: {gains[it]:.1f}x" for it in times)
         work = f"{TENSORS * TENSOR_BYTES >> 20} MiB on {device} to {READERS} Ray actors"
-        yield Row(work, milliseconds(ours), peers, "", "3x", min(gains.values()) >= 3)
+        yield Row(work, milliseconds(ours), peers, floor, "3x", min(gains.values()) >= 3)
 
 
 if __name__ == "__main__":
