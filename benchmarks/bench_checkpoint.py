@@ -70,12 +70,13 @@ def peers_pauses(peer: str) -> list[float]:
     """Until the state may be changed again."""
     warnings.filterwarnings("ignore", "torch.distributed is")
     state, pauses = make_state(), []
-    has_stager = peer == "a pinned stager"
-    stager = DefaultStager(StagingOptions(use_shared_memory=False)) if has_stager else None
+    pinned = StagingOptions(use_shared_memory=False)
     with tempfile.TemporaryDirectory() as folder:
         writer = NoDisk(folder, cache_staged_state_dict=peer == "cached pinned buffers")
 
         def save() -> Any:
+            # In PyTorch 2.11, a stager cannot be used twice.
+            stager = DefaultStager(pinned) if peer == "a pinned stager" else None
             saving = dcp.async_save(state, storage_writer=writer, async_stager=stager)
             if hasattr(saving, "staging_completion"):
                 saving.staging_completion.result()

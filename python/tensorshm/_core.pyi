@@ -1,5 +1,5 @@
-import enum
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from typing import Any, NoReturn, TypeVar
 
 from typing_extensions import CapsuleType
@@ -408,7 +408,7 @@ def copy_replica(
     store: Store, name: str, base: Entry, devices: Sequence[str], options: PutOptions
 ) -> Draft: ...
 
-class DeltaAction(enum.Enum):
+class DeltaAction(Enum):
     checksum = 0
     compare = 1
     encode = 2

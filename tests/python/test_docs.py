@@ -44,7 +44,7 @@ def reference():
 
 
 def public_names():
-    for module in tensorshm, tensorshm.ipc, tensorshm.torch, tensorshm.distributed:
+    for module in tensorshm, tensorshm.ipc, tensorshm.torch, tensorshm.distributed, tensorshm.ray:
         prefix = f"{module.__name__}.".removeprefix("tensorshm.")
         for name in module.__all__:
             value = getattr(module, name)

@@ -1,5 +1,6 @@
 """The demo, the C++ programs and the stubs stay true."""
 
+import enum
 import os
 import re
 import subprocess
@@ -32,13 +33,14 @@ def test_a_cpp_program_reads_what_python_put(store):
 
 def test_the_stubs_list_what_the_extension_has():
     text = (ROOT / "python/tensorshm/_core.pyi").read_text()
-    stubs = {"TypeVar": typing.TypeVar}
+    imported = {"TypeVar": typing.TypeVar, "Enum": enum.Enum}
+    stubs = imported.copy()
     exec("from __future__ import annotations\n" + re.sub(r"(?m)^from .*", "", text), stubs)
 
     def public(scope):
         return {name for name in scope if not name.startswith("_")}
 
-    declared = public({*stubs, *stubs["__annotations__"]}) - {"annotations", "TypeVar"}
+    declared = public({*stubs, *stubs["__annotations__"]}) - {"annotations", *imported}
     assert declared == public(vars(tensorshm._core))
     for name in declared:
         if isinstance(stubs.get(name), type):
