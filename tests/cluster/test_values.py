@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from support import actors, system
 from support.actors import described, entries, run
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+pytestmark = pytest.mark.filterwarnings("ignore:RDT ObjectRef.* is being passed back")
 
 
 def trained(device):
@@ -41,6 +43,13 @@ def dtypes(device):
     return [torch.arange(5, device=device).to(getattr(torch, it)) for it in kinds]
 
 
+def no_plain_memory(device):
+    values = torch.randn(3, 2, device=device)
+    quantized = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    nested = torch.nested.nested_tensor([values, values[:1]])
+    return values, values.to_sparse(), values.to("meta"), nested, quantized.state_dict()
+
+
 def objects(device):
     noted = torch.ones(2, device=device, requires_grad=True)
     noted.note = {"scale": 0.5}
@@ -55,6 +64,7 @@ VALUES = {
     "views": views,
     "dtypes": dtypes,
     "objects": objects,
+    "no plain memory": no_plain_memory,
     "no tensor": lambda device: {"text": "only"},
     "only an empty tensor": lambda device: torch.ones(0, 2, device=device),
     "several chunks": lambda device: [torch.randn(n, device=device) for n in (3, 21 << 20, 5)],
@@ -71,7 +81,37 @@ def test_a_value_arrives_as_it_does_through_the_object_store(workers, device, ki
     wanted = run(near, described, producer.run.remote(make))
     ref = producer.give.remote(make)
     assert [run(it, described, ref) for it in (near, far)] == [wanted] * 2
-    assert described(ray.get(ref)) == wanted
+    assert described(ray.get(ref)) == run(producer, described, ref) == wanted
+
+
+def test_strides_are_kept_and_what_is_expanded_is_stored_once(workers, device):
+    def make():
+        row = torch.arange(1024.0, device=device, requires_grad=True)
+        last = torch.ones(4, 3, 1, 1, device=device).to(memory_format=torch.channels_last)
+        return (
+            row.expand(1 << 30, 1024),
+            row.view(32, 1, 32).mT.expand(32, 32, 9),
+            row[:, None],
+            last,
+        )
+
+    def layouts(tensors):
+        return [(it.shape, it.stride(), it.requires_grad, it[-1].tolist()) for it in tensors]
+
+    ref = workers[0].give.remote(make)
+    wanted = run(workers[1], layouts, workers[0].run.remote(make))
+    assert [run(it, layouts, ref) for it in workers[:3]] == [wanted] * 3
+    assert sum(it.nbytes for it in entries()[0]) < 1 << 16
+
+
+def test_a_pickle_that_somebody_replaced_is_not_loaded(workers):
+    ref = workers[0].give.remote(lambda: torch.ones(2).to_sparse())
+    ray.wait([ref])
+    store, (listed,) = tensorshm.connect(), entries()[0]
+    with store.get(listed.name, framework="torch") as entry:
+        store.put(listed.name, {"0": entry["0"] + 1})
+    with pytest.raises(tensorshm.Conflict, match="not trusted"):
+        run(workers[1], repr, ref)
 
 
 def test_readers_map_one_entry_on_each_node(workers, device):
@@ -113,11 +153,35 @@ def test_nobody_sees_a_later_write_by_the_producer_or_by_a_reader(workers):
     def halved(tensors):
         return [it.mul_(0.5).tolist() for it in tensors]
 
-    producer, *readers = workers
-    wanted = run(readers[0], halved, producer.run.remote(tied))
+    producer = workers[0]
+    wanted = run(workers[1], halved, producer.run.remote(tied))
     ref = producer.give.remote(tied)
     run(producer, lambda: sys.weight.zero_())
-    assert [run(it, halved, ref) for it in readers * 2] == [wanted] * 6 == [[[0.5] * 4] * 2] * 6
+    assert [run(it, halved, ref) for it in workers * 2] == [wanted] * 8 == [[[0.5] * 4] * 2] * 8
+
+
+def test_a_producer_gets_what_it_put_and_ray_does_not_keep_its_own_tensor(workers, device):
+    def put_and_get():
+        tensor, target = torch.ones(2, device=device), torch.zeros(2, device=device)
+        ref, own = ray.put(tensor, _tensor_transport="tensorshm"), weakref.ref(tensor.add_(1))
+        del tensor
+        got = ray.get(ref).tolist()
+        set_target_for_ref(ref, [target])
+        ray.get(ref)
+        return own(), got, target.tolist()
+
+    assert put_and_get() == run(workers[0], put_and_get) == (None, [1, 1], [1, 1])
+
+
+def test_targets_that_ray_has_lost_or_that_cannot_be_filled_are_reported(workers):
+    ref = workers[0].give.remote(torch.ones, 2)
+    set_target_for_ref(ref, [torch.zeros(2)])
+    with pytest.warns(match="keep their list in a variable"):
+        assert ray.get(ref).tolist() == [1, 1]
+    ref = workers[0].give.remote(lambda: torch.ones(2).to_sparse())
+    set_target_device_for_ref(ref, "cpu")
+    with pytest.raises(tensorshm.Unsupported, match="takes no target"):
+        ray.get(ref)
 
 
 @pytest.mark.parametrize("node", [0, 1])
@@ -147,6 +211,7 @@ def test_what_the_driver_or_an_actor_puts_reaches_actors_and_tasks_on_both_nodes
         assert [run(it, torch.Tensor.tolist, refs[0]) for it in workers[1:]] == [[0, 1, 2, 3]] * 3
         tasks = [task.options(resources={f"node{it}": 1}).remote(refs) for it in range(2)]
         assert ray.get(tasks) == [[0, 1, 2, 3]] * 2
+    assert run(workers[2], len, ray.put("no tensor", _tensor_transport="tensorshm")) == 9
 
 
 def test_whoever_is_handed_an_actor_can_pull_from_it_at_once(workers):
@@ -175,26 +240,19 @@ def test_two_nodes_may_read_from_each_other_at_once(workers):
         assert ray.get(sums, timeout=30) == [1 << 20] * 2
 
 
-def test_asynchronous_actors_give_and_take():
+def test_asynchronous_actors_give_and_take_with_many_calls_at_once():
     one, other = (actors.start(node, actors.AsyncWorker) for node in range(2))
-    assert run(other, torch.sum, one.give.remote(torch.ones, 5)) == 5
+    sums = [other.run.remote(torch.sum, one.give.remote(torch.ones, it)) for it in range(30)]
+    assert ray.get(sums) == [*range(30)]
 
 
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda: torch.ones(2).to_sparse(), "sparse"),
-        (lambda: [torch.ones(2), torch.ones(2, device="meta")], "meta device"),
-    ],
-    ids=["sparse", "meta"],
-)
-def test_what_cannot_be_carried_is_refused_and_the_actors_go_on(workers, make, cause):
+def test_what_cannot_be_carried_is_refused_and_the_actors_go_on(workers):
     pids = [run(it, os.getpid) for it in workers]
-    ref = workers[0].give.remote(make)
-    for reader in workers[1:3]:
-        with pytest.raises(tensorshm.InvalidArgument, match=cause):
+    ref = workers[0].give.remote(lambda: [torch.ones(2), torch.empty(2, dtype=torch.bits8)])
+    for reader in workers[:3]:
+        with pytest.raises(tensorshm.InvalidArgument, match="Bit types"):
             run(reader, repr, ref)
-    with pytest.raises(tensorshm.InvalidArgument, match=cause):
+    with pytest.raises(tensorshm.InvalidArgument, match="Bit types"):
         ray.get(ref)
     with pytest.raises(ZeroDivisionError):
         run(workers[1], repr, workers[0].give.remote(divmod, 1, 0))
@@ -202,7 +260,7 @@ def test_what_cannot_be_carried_is_refused_and_the_actors_go_on(workers, make, c
 
 
 def test_a_full_store_is_an_error_and_the_actors_go_on(workers):
-    ref = workers[0].give.remote(lambda: torch.ones(1).expand(1 << 40))
+    ref = workers[0].give.remote(lambda: torch.ones(1 << 21).unfold(0, 1 << 20, 1))
     with pytest.raises(tensorshm.OutOfMemory, match="producer could not publish"):
         run(workers[2], len, ref)
     assert run(workers[2], len, workers[0].give.remote(torch.ones, 3)) == 3

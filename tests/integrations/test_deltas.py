@@ -190,7 +190,8 @@ def test_only_a_rank_that_has_the_very_base_gets_the_difference(store, device):
             if (own := first if dist.get_rank() in (0, 2) else stranger) is not None:
                 store.put("model", own)
             with bytes_received() as total:
-                assert "ranks [2] as a difference" in send(store, second)
+                logged = send(store, second)
+            assert "ranks [2] as a difference" in logged and "whole to ranks [1, 3]" in logged
             assert dist.get_rank() == 0 or (total() > 3 * TILE) == (dist.get_rank() != 2)
 
 

@@ -40,6 +40,7 @@ class AsyncWorker:
 
     @ray.method(tensor_transport="tensorshm")
     async def give(self, function, *arguments):
+        await asyncio.sleep(0.01)
         return function(*arguments)
 
 
@@ -77,6 +78,8 @@ def become_empty():
 def described(value):
     """All that tells two values apart, with their tensors as hashes."""
     if isinstance(value, torch.Tensor):
+        if value.is_meta or value.is_nested or value.is_quantized or value.layout != torch.strided:
+            return type(value), repr(value)
         dense = value.detach().resolve_conj().cpu().clone(memory_format=torch.contiguous_format)
         facts = type(value), value.dtype, value.shape, str(value.device), value.requires_grad
         digest = hashlib.sha256(dense.flatten().view(torch.uint8).numpy()).hexdigest()

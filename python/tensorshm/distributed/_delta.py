@@ -27,14 +27,14 @@ def make_offer(entry: Entry, rows: Sequence[Row], base: Any) -> dict[str, Any] |
     """What the source tells the others, unless the two cannot be compared."""
     if not isinstance(base, Entry):
         raise InvalidArgument(
-            f"`base` must be an entry that `get` gave and that is still open, not a "
-            f"{type(base).__name__}"
+            f"`base` must be an entry that `get` gave and that is still open, and its type "
+            f"is {type(base).__name__}"
         )
     pairs = list(zip(entry._open().tensors(), base._open().tensors(), strict=False))
     if _has_gaps(entry):
         log.info("%r goes whole: it has a tensor with gaps", entry.name)
     elif not _is_laid_out_as(base, rows) or any(new.device != old.device for new, old in pairs):
-        log.info("%r goes whole: its base has another layout or device", entry.name)
+        log.info("%r goes whole: its base has another layout, key order or device", entry.name)
     elif with_bytes(rows):
         return {"name": base.name, "seed": secrets.randbits(64)}
     return None

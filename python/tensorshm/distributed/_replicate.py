@@ -46,6 +46,8 @@ def replicate(
         )
         served = part.send_delta(hellos, base)
         lacking = sorted({*holders.values()} - {src, *served})
+        if lacking and served and link.rank == src:
+            _delta.log.info("%r goes whole to ranks %s, which have no usable base", name, lacking)
         if lacking or not served:
             staging = link.together(lambda: part.prepare(Chain(link, lacking) if served else link))
             with peers_needed():
