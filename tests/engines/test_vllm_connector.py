@@ -75,8 +75,11 @@ def test_blocks_that_have_gone_are_computed_again(processes, checkpoints, store)
     assert engine.complete(prompt(1)) == wanted
     for keep in 0, 2:
         engine.run(lambda state, keep=keep: lose_blocks_after_the_next_lookup(state, keep))
-        assert engine.complete(prompt(1))[0] == wanted[0]
-        assert engine.complete(prompt(1)) == (wanted[0], CACHED)
+        # The ordinary engine gets just the blocks that stay, so that both round alike.
+        assert ordinary.call("reset_prefix_cache")
+        ordinary.complete(prompt(1)[: keep * BLOCK_SIZE] + prompt(2)[keep * BLOCK_SIZE :])
+        assert engine.complete(prompt(1))[0] == ordinary.complete(prompt(1))[0]
+        assert engine.complete(prompt(1)) == (ordinary.complete(prompt(1))[0], CACHED)
 
     assert engine.call("reset_prefix_cache") and engine.complete(prompt(1))[1] == CACHED
     assert engine.call("reset_prefix_cache", reset_connector=True)
@@ -132,7 +135,7 @@ def test_blocks_follow_the_weights_through_updates(processes, checkpoints):
     shared = processes.connected(checkpoints(), load_format="tensorshm", **UPDATABLE, **LOCAL)
     own = processes.connected(checkpoints(), **UPDATABLE)
     ordinary = processes.ordinary(checkpoints(), **UPDATABLE, **LOCAL)
-    old = from_its_own_cache(ordinary, prompt(1))
+    computed, old = (ordinary.complete(prompt(1)) for _ in range(2))
     assert shared.complete(prompt(1))[1] == 0 and own.complete(prompt(1)) == old
 
     processes.trainer(shared, ordinary).send(1)
@@ -147,7 +150,7 @@ def test_blocks_follow_the_weights_through_updates(processes, checkpoints):
     assert shared.complete(prompt(1)) == new != old and new[1] == CACHED
 
     own.run(lambda state: write_directly(state, 0))
-    assert own.complete(prompt(1))[0] == old[0]
+    assert own.complete(prompt(1)) in (computed, old)
     assert own.complete(prompt(1)) == old
 
 
@@ -232,10 +235,13 @@ def test_each_rank_has_blocks_of_its_own(processes, checkpoints, rig, kind):
     if rig.is_gpu and rig.driver.device_count() < 2:
         pytest.skip("this machine has one GPU")
     model = checkpoints(num_hidden_layers=3)
+    ordinary = processes.ordinary(model, **LOCAL, **{kind: 2})
+    computed, cached = (ordinary.complete(prompt(1)) for _ in range(2))
+    ordinary.kill()
     first = processes.connected(model, **{kind: 2})
-    tokens, _ = first.complete(prompt(1))
+    assert first.complete(prompt(1)) == computed
     first.kill()
-    assert processes.connected(model, **{kind: 2}).complete(prompt(1)) == (tokens, CACHED)
+    assert processes.connected(model, **{kind: 2}).complete(prompt(1)) == (cached[0], CACHED)
 
 
 @pytest.mark.usefixtures("real_gpu")
