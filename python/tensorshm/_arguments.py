@@ -3,6 +3,7 @@
 The channels' bindings call `seconds`, `stream_and_owner` and `metadata_dict` by name.
 """
 
+import functools
 import math
 import numbers
 import operator
@@ -115,9 +116,12 @@ def stream_and_owner(stream: Any) -> tuple[int, Any]:
     return stream_handle(stream) or LEGACY_STREAM, owner
 
 
+_import_once = functools.cache(__import__)  # Every send asks.
+
+
 def if_imported(package: str) -> Any:
     """The package, or None. It waits for another thread that is importing it, as Ray's do."""
-    return sys.modules.get(package) and __import__(package)
+    return sys.modules.get(package) and _import_once(package)
 
 
 def dtype_name(dtype: Any) -> str:

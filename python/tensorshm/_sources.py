@@ -70,9 +70,10 @@ class Borrowed:
             return None
 
     def _borrow(self, value: Any) -> _core.Source:
-        torch, numpy = if_imported("torch"), if_imported("numpy")
+        torch = if_imported("torch")
         if torch is not None and isinstance(value, torch.Tensor):
             return self._borrow_torch(torch, value)
+        numpy = if_imported("numpy")
         if numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic)):
             return _borrow_numpy(numpy, value, self._in_place)
         if hasattr(value, "__dlpack__"):
