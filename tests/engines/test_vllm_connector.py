@@ -150,7 +150,7 @@ def test_blocks_follow_the_weights_through_updates(processes, checkpoints):
     assert shared.complete(prompt(1)) == new != old and new[1] == CACHED
 
     own.run(lambda state: write_directly(state, 0))
-    assert own.complete(prompt(1)) in (computed, old)
+    assert own.complete(prompt(1)) == computed
     assert own.complete(prompt(1)) == old
 
 
