@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import types
 import weakref
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 import ray
 import torch
-from ray.experimental import set_target_device_for_ref, set_target_for_ref
+from ray.experimental import RDTManager, set_target_device_for_ref, set_target_for_ref
 
 import tensorshm
 from support import actors, system
@@ -244,6 +245,17 @@ def test_asynchronous_actors_give_and_take_with_many_calls_at_once():
     one, other = (actors.start(node, actors.AsyncWorker) for node in range(2))
     sums = [other.run.remote(torch.sum, one.give.remote(torch.ones, it)) for it in range(30)]
     assert ray.get(sums) == [*range(30)]
+
+
+def test_an_actors_first_object_arrives_however_its_threads_take_turns(workers):
+    def dawdle():
+        init = RDTManager.__init__
+        RDTManager.__init__ = lambda self: time.sleep(1) or init(self)
+
+    reader = actors.start(0)
+    run(reader, dawdle)
+    total = reader.run.remote(torch.sum, workers[0].give.remote(torch.ones, 3))
+    assert ray.get(total, timeout=30) == 3
 
 
 def test_what_cannot_be_carried_is_refused_and_the_actors_go_on(workers):

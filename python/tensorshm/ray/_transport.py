@@ -113,6 +113,9 @@ if not ray.__version__.startswith(_TESTED_RAY):
         "interface for transports may have changed",
         stacklevel=1,
     )
+# Ray makes this on first use, with no lock. If the thread that receives an actor's first object and
+# the one that waits for it each make their own, the object never arrives.
+_ = global_worker.rdt_manager
 register_tensor_transport(NAME, ["cpu", "cuda"], Transport, torch.Tensor)
 _hooks.replace_name(_Name(NAME))
 _hooks.add_tokens(NAME)
