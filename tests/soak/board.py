@@ -5,6 +5,17 @@ import enum
 import mmap
 
 MOST_CLIENTS = 64
+DRIVER_RESOURCES = (
+    "memory handles",
+    "mappings",
+    "address ranges",
+    "plain allocations",
+    "raw handles",
+    "pinned ranges",
+    "events",
+    "streams",
+    "modules",
+)
 
 
 class Phase(enum.IntEnum):
@@ -23,6 +34,7 @@ class Seat(ctypes.Structure):
         ("phase", ctypes.c_int64),
         ("acknowledged_version", ctypes.c_int64),
         ("gpu_bytes", ctypes.c_int64),
+        ("driver_resources", ctypes.c_int64 * len(DRIVER_RESOURCES)),
         ("done", ctypes.c_int64 * 32),
         ("messages", ctypes.c_int64),
         ("blocks", ctypes.c_int64),

@@ -118,6 +118,8 @@ class Client:
         if self.rig.is_gpu:
             with self.rig.on() as driver:
                 self.seat.gpu_bytes = 0 if driver.is_standin else driver.used_bytes()
+            counts = self.seat.driver_resources
+            counts[:] = [self._faults.faults_in_use(it) for it in range(len(counts))]
 
 
 def start(soak, number, seed):

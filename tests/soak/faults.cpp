@@ -1,5 +1,6 @@
 // A library for LD_PRELOAD that makes tensorshm's own calls for resources fail at random: those to
 // the system, and those to whichever CUDA driver it opens. Everybody else's calls pass through.
+// It also counts what tensorshm takes from that driver and gives back.
 
 #include <dlfcn.h>
 #include <execinfo.h>
@@ -73,11 +74,49 @@ bool fails_with(int error) {
   return true;
 }
 
-// Calls that give something back are left out, as nobody could recover from their failure.
-constexpr auto driver_calls = std::to_array<std::string_view>(
-    {"cuEventCreate", "cuIpcOpenMemHandle", "cuMemAddressReserve", "cuMemAlloc", "cuMemCreate",
-     "cuMemExportToShareableHandle", "cuMemHostRegister", "cuMemImportFromShareableHandle",
-     "cuMemMap", "cuMemSetAccess", "cuMemcpyAsync", "cuModuleLoadData", "cuStreamCreate"});
+/// In the order of DRIVER_RESOURCES in board.py.
+enum Resource {
+  handles,
+  mappings,
+  ranges,
+  allocations,
+  imports,
+  pins,
+  events,
+  streams,
+  modules,
+  none
+};
+std::array<std::atomic<std::int64_t>, none + 1> in_use{};
+
+struct DriverCall {
+  std::string_view name;
+  Resource resource = none;
+  /// Calls that give something back never fail, as nobody could recover from that.
+  int change = 1;
+};
+constexpr auto driver_calls = std::to_array<DriverCall>({
+    {"cuMemCreate", handles},
+    {"cuMemImportFromShareableHandle", handles},
+    {"cuMemRelease", handles, -1},
+    {"cuMemMap", mappings},
+    {"cuMemUnmap", mappings, -1},
+    {"cuMemAddressReserve", ranges},
+    {"cuMemAddressFree", ranges, -1},
+    {"cuMemAlloc", allocations},
+    {"cuMemFree", allocations, -1},
+    {"cuIpcOpenMemHandle", imports},
+    {"cuIpcCloseMemHandle", imports, -1},
+    {"cuMemHostRegister", pins},
+    {"cuMemHostUnregister", pins, -1},
+    {"cuEventCreate", events},
+    {"cuEventDestroy", events, -1},
+    {"cuStreamCreate", streams},
+    {"cuModuleLoadData", modules},
+    {"cuMemExportToShareableHandle"},
+    {"cuMemSetAccess"},
+    {"cuMemcpyAsync"},
+});
 constexpr int driver_out_of_memory = 2;
 
 // A handle is passed by value, on the stack. The other calls take at most six words, in registers.
@@ -88,13 +127,16 @@ std::array<void*, driver_calls.size()> driver_entries{};
 
 template <std::size_t index, class... Arguments>
 int call_driver(Arguments... arguments) {
-  if (strikes(&Dial::driver_faults)) return driver_out_of_memory;
-  return reinterpret_cast<int (*)(Arguments...)>(driver_entries[index])(arguments...);
+  constexpr DriverCall call = driver_calls[index];
+  if (call.change > 0 && strikes(&Dial::driver_faults)) return driver_out_of_memory;
+  const int status = reinterpret_cast<int (*)(Arguments...)>(driver_entries[index])(arguments...);
+  if (status == 0) in_use[call.resource] += call.change;
+  return status;
 }
 
 template <std::size_t index>
 void* wrapper() {
-  if constexpr (driver_calls[index] == "cuIpcOpenMemHandle") {
+  if constexpr (driver_calls[index].name == "cuIpcOpenMemHandle") {
     return reinterpret_cast<void*>(&call_driver<index, void*, Handle, unsigned>);
   } else {
     return reinterpret_cast<void*>(&call_driver<index, void*, void*, void*, void*, void*, void*>);
@@ -107,7 +149,8 @@ Finder driver_finder = nullptr;
 int find_in_driver(const char* name, void** entry, int version, std::uint64_t flags, void* found) {
   const int status = driver_finder(name, entry, version, flags, found);
   const auto wrap = [&](std::size_t index, void* replacement) {
-    if (driver_calls[index] == name) driver_entries[index] = std::exchange(*entry, replacement);
+    if (driver_calls[index].name == name)
+      driver_entries[index] = std::exchange(*entry, replacement);
   };
   [&]<std::size_t... index>(std::index_sequence<index...>) {
     (wrap(index, wrapper<index>()), ...);
@@ -133,6 +176,9 @@ void faults_start(const char* path, std::uint64_t seed) {
   draws = seed << 32;
   dial = static_cast<Dial*>(mapped);
 }
+
+/// How many of a Resource tensorshm has from the driver.
+int faults_in_use(int resource) { return static_cast<int>(in_use.at(resource)); }
 
 std::uint64_t faults_so_far() { return own_faults; }
 

@@ -14,7 +14,7 @@ from support.peers import eventually
 from support.system import PROGRAM, cli, daemon_pids, descriptors, segment_bytes
 
 from . import client
-from .board import Board, Dial, Phase, shared
+from .board import DRIVER_RESOURCES, Board, Dial, Phase, shared
 from .jobs import JOBS
 
 HANG_SECONDS = 60
@@ -24,8 +24,15 @@ CLIENT_FAULTS, DAEMON_FAULTS = 300, 1000
 LIMIT_BYTES = 160 << 20
 #: Rings' tables take pages as they are used, which nobody can be refused.
 UNREFUSED_BYTES = 1 << 20
-#: Heaps do not shrink to the byte, and the daemon remembers its last 8,192 results.
-RESIDENT_SLACK_BYTES = 16 << 20
+#: How far a figure may end above its baseline. Those that are not named here may not at all.
+SLACK = {
+    # Heaps do not shrink to the byte, and the daemon remembers its last 8,192 results.
+    "resident bytes": 16 << 20,
+    # A process keeps a few of each from their first use on, which may come after the baseline.
+    **dict.fromkeys(["pinned ranges", "events", "streams", "modules"], 8),
+    # The driver takes memory of its own for those. A leak of ours shows in the exact counts.
+    "GPU bytes": 16 << 20,
+}
 
 
 def _resident_bytes(pid):
@@ -246,11 +253,13 @@ class Soak:
         for owner, pid in owners.items():
             in_use[f"{owner}: descriptors"] = len(descriptors(pid))
             in_use[f"{owner}: resident bytes"] = _resident_bytes(pid)
+        if self.backend != "host":
+            for number in self._pids:
+                counts = self.board.seats[number].driver_resources
+                for what, count in zip(DRIVER_RESOURCES, counts, strict=True):
+                    in_use[f"client {number}: {what}"] = count
         return in_use
 
 
 def leaks(before, after):
-    def slack(what):
-        return RESIDENT_SLACK_BYTES if what.endswith("resident bytes") else 0
-
-    return [what for what in before if after[what] > before[what] + slack(what)]
+    return [it for it in before if after[it] > before[it] + SLACK.get(it.split(": ")[-1], 0)]
