@@ -54,9 +54,9 @@ on_shim = HIP_SHIM_VERSION=$(word 1,$($(1))) HIP_SHIM_LACKS=$(word 2,$($(1))) \
 beside = mkdir -p build; nice -n 19 $(MAKE) $(2) >build/beside.log 2>&1 & trap "kill $$!" INT TERM; \
 	$(MAKE) $(1); status=$$?; wait $$! || status=1; cat build/beside.log; exit $$status
 CXX_FILES = $(shell find include src python integrations tests examples benchmarks cmake \
-	-name '*.cpp' -o -name '*.hpp' -o -name '*.cu')
+	-name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
 
-.PHONY: build test-tools dev-tools build-tests build-released build-address build-thread demo test \
+.PHONY: build test-tools dev-tools build-tests build-released build-address build-thread wheel demo test \
 	test-all test-cpp test-python test-integrations test-versions test-vllm test-ray \
 	test-compat test-hip test-sanitizers test-address test-thread test-install gpu-check warm-frameworks test-gpu-models \
 	test-gpu-vllm test-gpu-cluster test-gpu-hip test-amd bench soak gpu fuzz lint lint-quick lint-tidy format clean
@@ -74,6 +74,10 @@ build-tests: $(HIP_HEADERS)
 	$(CMAKE) -B $(BUILD) -DTENSORSHM_PYTHON=ON -DTENSORSHM_TESTS=ON -DTENSORSHM_WERROR=ON \
 		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	cmake --build $(BUILD) -j $(JOBS)
+
+PYTHONS ?= 3.10 3.11 3.12
+wheel: $(HIP_HEADERS)
+	scripts/build-wheels.sh build/wheel dist $(PYTHONS)
 
 demo: build
 	$(PYTHON) examples/python/demo.py $(if $(MODEL),"$(MODEL)")

@@ -3,8 +3,12 @@ include(FetchContent)
 
 find_package(Threads REQUIRED)
 if(TENSORSHM_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+    ${SKBUILD_SABI_COMPONENT})
 else()
+  if(NOT DEFINED Python_EXECUTABLE AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
+    set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python) # `make` puts headers there.
+  endif()
   find_package(Python 3 QUIET COMPONENTS Interpreter)
 endif()
 
@@ -16,6 +20,16 @@ if(Python_Interpreter_FOUND)
     OUTPUT_VARIABLE TENSORSHM_PYTHON_PATH)
 endif()
 
+# Sets `result` to the include folder of a header-only library.
+function(tensorshm_download name repository tag result)
+  message(STATUS "${name} is not installed: downloading ${tag}")
+  FetchContent_Declare(${name}
+    URL https://github.com/${repository}/archive/refs/tags/${tag}.tar.gz
+    SOURCE_SUBDIR headers-only)
+  FetchContent_MakeAvailable(${name})
+  set(${result} ${${name}_SOURCE_DIR}/include PARENT_SCOPE)
+endfunction()
+
 # Makes tensorshm_<name>, a target for a header-only library.
 function(tensorshm_header_library name)
   cmake_parse_arguments(ARG "" "PACKAGE;VERSION;TARGET;REPOSITORY;TAG" "" ${ARGN})
@@ -25,12 +39,8 @@ function(tensorshm_header_library name)
     target_link_libraries(tensorshm_${name} INTERFACE ${ARG_TARGET})
     return()
   endif()
-  message(STATUS "${ARG_PACKAGE} is not installed: downloading ${ARG_TAG}")
-  FetchContent_Declare(${name}
-    URL https://github.com/${ARG_REPOSITORY}/archive/refs/tags/${ARG_TAG}.tar.gz
-    SOURCE_SUBDIR headers-only)
-  FetchContent_MakeAvailable(${name})
-  target_include_directories(tensorshm_${name} SYSTEM INTERFACE ${${name}_SOURCE_DIR}/include)
+  tensorshm_download(${name} ${ARG_REPOSITORY} ${ARG_TAG} include)
+  target_include_directories(tensorshm_${name} SYSTEM INTERFACE ${include})
 endfunction()
 
 tensorshm_header_library(fmt PACKAGE fmt VERSION 9
@@ -42,28 +52,29 @@ tensorshm_header_library(cli11 PACKAGE CLI11 VERSION 2.1
   TARGET CLI11::CLI11 REPOSITORY CLIUtils/CLI11 TAG v2.4.2)
 
 # Distributions ship a dlpack.h that is too old; apache-tvm-ffi and cuda.core carry a new one.
-function(tensorshm_find_dlpack)
+function(tensorshm_find_dlpack result)
   foreach(root IN LISTS TENSORSHM_PYTHON_PATH CMAKE_PREFIX_PATH CMAKE_SYSTEM_PREFIX_PATH)
     foreach(below tvm_ffi/include/dlpack cuda/core/cu13/_include cuda/core/_include include/dlpack)
       set(header ${root}/${below}/dlpack.h)
       if(EXISTS ${header})
         file(STRINGS ${header} is_recent REGEX kDLFloat4_e2m1fn)
         if(is_recent)
-          configure_file(${header} ${PROJECT_BINARY_DIR}/dlpack/dlpack/dlpack.h COPYONLY)
-          add_library(tensorshm_dlpack INTERFACE)
-          target_include_directories(tensorshm_dlpack SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/dlpack)
+          set(${result} ${header} PARENT_SCOPE)
           return()
         endif()
       endif()
     endforeach()
   endforeach()
-  tensorshm_header_library(dlpack PACKAGE dlpack VERSION 1.1
-    TARGET dlpack::dlpack REPOSITORY dmlc/dlpack TAG v1.1)
+  tensorshm_download(dlpack dmlc/dlpack v1.1 include)
+  set(${result} ${include}/dlpack/dlpack.h PARENT_SCOPE)
 endfunction()
 
-if(TENSORSHM_PYTHON OR TENSORSHM_TESTS)
-  tensorshm_find_dlpack()
-endif()
+tensorshm_find_dlpack(found_dlpack)
+set(TENSORSHM_DLPACK_HEADER ${PROJECT_BINARY_DIR}/dlpack/dlpack/dlpack.h)
+configure_file(${found_dlpack} ${TENSORSHM_DLPACK_HEADER} COPYONLY)
+add_library(tensorshm_dlpack INTERFACE)
+target_include_directories(tensorshm_dlpack SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/dlpack)
+
 if(TENSORSHM_TESTS)
   set(INSTALL_GTEST OFF)
   FetchContent_Declare(GTest

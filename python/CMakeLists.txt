@@ -3,12 +3,16 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE tensorshm tensorshm_internal tensorshm_dlpack)
 set_target_properties(_core PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${TENSORSHM_STAGE} INSTALL_RPATH $ORIGIN/lib)
 # nanobind's own sources are not written to share a translation unit.
-set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
+foreach(target nanobind-static nanobind-static-abi3)
+  if(TARGET ${target})
+    set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
+  endif()
+endforeach()
 
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION tensorshm)
@@ -21,6 +25,13 @@ else()
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tensorshm/${module} ${TENSORSHM_STAGE}/${module}
       SYMBOLIC)
   endforeach()
+  # What `python -m tensorshm` points to.
+  file(MAKE_DIRECTORY ${TENSORSHM_STAGE}/include)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/include/tensorshm ${TENSORSHM_STAGE}/include/tensorshm
+    SYMBOLIC)
+  configure_file(${TENSORSHM_DLPACK_HEADER} ${TENSORSHM_STAGE}/include/dlpack/dlpack.h COPYONLY)
+  export(TARGETS tensorshm tensorshm_dlpack NAMESPACE tensorshm::
+    FILE ${TENSORSHM_STAGE}/lib/cmake/tensorshm/tensorshmConfig.cmake)
   # So that vLLM finds a build that is not installed. Under another name, which pip leaves alone.
   set(info ${TENSORSHM_STAGE}/../tensorshm_build-0.dist-info)
   file(WRITE ${info}/METADATA "Metadata-Version: 2.1\nName: tensorshm-build\nVersion: 0\n")

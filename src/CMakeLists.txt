@@ -47,16 +47,22 @@ else()
   target_sources(tensorshm_objects PRIVATE backend/hip/absent.cpp)
 endif()
 
+file(GLOB sources CONFIGURE_DEPENDS c/*.cpp)
+add_library(tensorshm_c OBJECT ${sources})
+target_link_libraries(tensorshm_c PUBLIC tensorshm_internal tensorshm_dlpack)
+
 # One shared library, so that a process has one mapping table. It runs threads and fork handlers,
 # so it is never unloaded. Its one file has the name that programs ask for, as wheels hold no links.
 add_library(tensorshm SHARED)
 add_library(tensorshm::tensorshm ALIAS tensorshm)
-target_link_libraries(tensorshm PRIVATE tensorshm_objects)
-target_link_options(tensorshm PRIVATE LINKER:-z,nodelete)
+target_link_libraries(tensorshm PRIVATE tensorshm_objects tensorshm_c
+  INTERFACE $<BUILD_INTERFACE:tensorshm_dlpack>)
+set(symbol_versions ${CMAKE_CURRENT_SOURCE_DIR}/c/versions.map)
+target_link_options(tensorshm PRIVATE LINKER:-z,nodelete LINKER:--version-script=${symbol_versions})
 target_include_directories(tensorshm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(tensorshm PUBLIC cxx_std_20)
 set_target_properties(tensorshm PROPERTIES
-  SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY ${TENSORSHM_STAGE}/lib)
+  SOVERSION 0 LINK_DEPENDS ${symbol_versions} LIBRARY_OUTPUT_DIRECTORY ${TENSORSHM_STAGE}/lib)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS daemon/*.cpp)
 add_library(tensorshm_daemon OBJECT ${sources})

@@ -48,7 +48,7 @@ if(TENSORSHM_SANITIZE STREQUAL "thread")  # These test no concurrency.
 endif()
 add_executable(cpp_tests ${sources})
 target_link_libraries(cpp_tests PRIVATE
-  tensorshm_objects tensorshm_daemon tensorshm_dlpack tensorshm_cuda_headers uses_plain_exporter
+  tensorshm_objects tensorshm_daemon tensorshm_c tensorshm_cuda_headers uses_plain_exporter
   GTest::gtest_main)
 # The tests themselves take far longer to optimise than to run.
 target_compile_options(cpp_tests PRIVATE $<$<CONFIG:Release>:-O0>)

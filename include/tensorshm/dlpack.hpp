@@ -1,12 +1,11 @@
 #pragma once
 
-// Needs <dlpack/dlpack.h>, version 1.1 or later, on the include path.
-#include <dlpack/dlpack.h>
-
 #include <memory>
 #include <string>
 #include <type_traits>
 
+// An installation has DLPack's header beside this one, for programs that have not included theirs.
+#include "dlpack/dlpack.h"
 #include "tensorshm/tensor.hpp"
 
 namespace tensorshm {
@@ -34,6 +33,22 @@ inline Device from_dlpack(DLDevice device) {
   }
 }
 
+namespace detail {
+
+/// Its shape and strides live as long as the tensor's memory does.
+inline DLTensor describe(const Tensor& tensor) {
+  const DTypeCode code = to_code(tensor.dtype());
+  return {tensor.data(),
+          to_dlpack(tensor.device()),
+          static_cast<std::int32_t>(tensor.shape().size()),
+          {code.code, code.bits, code.lanes},
+          const_cast<std::int64_t*>(tensor.shape().data()),
+          const_cast<std::int64_t*>(tensor.strides().data()),
+          0};
+}
+
+}  // namespace detail
+
 /// Shares `tensor` until the result's deleter is called, which any thread may do. `Managed` may
 /// also be the older DLManagedTensor, which cannot say that it is read-only.
 template <class Managed = DLManagedTensorVersioned>
@@ -42,19 +57,12 @@ Managed* to_dlpack(Tensor tensor) {
     Managed managed;
     Tensor tensor;
   };
-  const detail::DTypeCode code = detail::to_code(tensor.dtype());
   auto* exported = new Export{{}, std::move(tensor)};
   const Tensor& kept = exported->tensor;
   Managed& managed = exported->managed;
   managed.manager_ctx = exported;
   managed.deleter = [](Managed* self) { delete static_cast<Export*>(self->manager_ctx); };
-  managed.dl_tensor = {kept.data(),
-                       to_dlpack(kept.device()),
-                       static_cast<std::int32_t>(kept.shape().size()),
-                       {code.code, code.bits, code.lanes},
-                       const_cast<std::int64_t*>(kept.shape().data()),
-                       const_cast<std::int64_t*>(kept.strides().data()),
-                       0};
+  managed.dl_tensor = detail::describe(kept);
   if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) {
     managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
     managed.flags = kept.writable() ? 0 : DLPACK_FLAG_BITMASK_READ_ONLY;

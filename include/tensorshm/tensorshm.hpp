@@ -1,6 +1,6 @@
 #pragma once
 
-// Everything but <tensorshm/dlpack.hpp>, which needs DLPack's own header.
+// Everything but <tensorshm/dlpack.hpp>, which brings DLPack's names.
 #include "tensorshm/cache.hpp"
 #include "tensorshm/channel.hpp"
 #include "tensorshm/checkpoint.hpp"

@@ -12,23 +12,18 @@ namespace {
 
 using namespace nb::literals;
 
-/// Of a list or a tuple.
-std::span<PyObject*> items_of(nb::handle sequence) {
-  return {PySequence_Fast_ITEMS(sequence.ptr()),
-          static_cast<std::size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
-}
-
-/// Valid while `keys` stays as it is.
-std::vector<std::string_view> to_cache_keys(nb::handle keys) {
-  const std::span items = items_of(keys);
-  std::vector<std::string_view> views;
-  views.reserve(items.size());
-  for (PyObject* key : items) {
-    if (!PyBytes_Check(key)) {
-      fail<InvalidArgument>("key {} must be bytes, not {}", views.size(),
-                            nb::inst_name(key).c_str());
+/// Valid while `keys` lives.
+std::vector<std::string_view> to_cache_keys(const nb::tuple& keys) {
+  std::vector<std::string_view> views(keys.size());
+  for (std::size_t at = 0; at < views.size(); ++at) {
+    PyObject* key = PyTuple_GetItem(keys.ptr(), static_cast<Py_ssize_t>(at));
+    char* bytes = nullptr;
+    Py_ssize_t size = 0;
+    if (PyBytes_AsStringAndSize(key, &bytes, &size) != 0) {
+      PyErr_Clear();
+      fail<InvalidArgument>("key {} must be bytes, not {}", at, nb::inst_name(key).c_str());
     }
-    views.emplace_back(PyBytes_AS_STRING(key), PyBytes_GET_SIZE(key));
+    views[at] = {bytes, static_cast<std::size_t>(size)};
   }
   return views;
 }
@@ -47,8 +42,9 @@ CacheTransfer start_transfer(const Cache& self, bool is_put, std::uintptr_t stre
                              const nb::tuple& keys, const nb::list& sources,
                              const nb::tuple& indices, bool keeps) {
   const std::vector<std::string_view> key_views = to_cache_keys(keys);
-  Dims numbers(indices.size());
-  std::ranges::transform(items_of(indices), numbers.begin(), to_index);
+  Dims numbers;
+  numbers.reserve(indices.size());
+  for (const nb::handle index : indices) numbers.push_back(to_index(index.ptr()));
   std::vector<TensorView> tensors;
   tensors.reserve(sources.size());
   for (const nb::handle source : sources) tensors.push_back(nb::cast<const Source&>(source).view);

@@ -34,7 +34,7 @@ class ChannelEnd {
   }
   Seconds to_seconds(nb::handle timeout) const {
     if (timeout.is_none()) return forever;
-    if (PyFloat_CheckExact(timeout.ptr())) return Seconds(PyFloat_AS_DOUBLE(timeout.ptr()));
+    if (PyFloat_CheckExact(timeout.ptr())) return Seconds(PyFloat_AsDouble(timeout.ptr()));
     return Seconds(nb::cast<double>(convert("seconds", timeout)));
   }
 

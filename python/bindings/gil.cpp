@@ -29,8 +29,8 @@ Unlocked::~Unlocked() {
 Locked::Locked() : state_(park_if_ended([] { return PyGILState_Ensure(); })) {}
 
 nb::object call_python(nb::handle function, nb::handle argument) {
-  PyObject* result =
-      park_if_ended([&] { return PyObject_CallOneArg(function.ptr(), argument.ptr()); });
+  PyObject* result = park_if_ended(
+      [&] { return PyObject_CallFunctionObjArgs(function.ptr(), argument.ptr(), nullptr); });
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }

@@ -99,7 +99,9 @@ Dims in_elements(Dims stride_bytes, DType dtype) {
 Source borrow_buffer(nb::handle exporter) {
   const nb::object memory = nb::steal(PyMemoryView_FromObject(exporter.ptr()));
   if (!memory.is_valid()) throw nb::python_error();
-  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(memory.ptr());
+  Py_buffer buffer{};
+  if (PyObject_GetBuffer(memory.ptr(), &buffer, PyBUF_FULL_RO) != 0) throw nb::python_error();
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&buffer, PyBuffer_Release);
   if (buffer.suboffsets != nullptr) fail<Unsupported>("its buffer is indirect; make a copy");
   const DType dtype = parse_buffer_format(buffer.format, static_cast<std::size_t>(buffer.itemsize));
   return {{buffer.buf, Dims(buffer.shape, buffer.shape + buffer.ndim), dtype, Device::cpu(),

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -34,7 +35,8 @@ void drop_device_files(const ForkState& state, int null) {
   const int folder = ::open("/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (folder < 0) return;
   alignas(dirent64) std::array<char, 4096> records{};
-  for (ssize_t size = 0; (size = ::getdents64(folder, records.data(), records.size())) > 0;) {
+  for (ssize_t size = 0;
+       (size = ::syscall(SYS_getdents64, folder, records.data(), records.size())) > 0;) {
     for (ssize_t at = 0; at < size;) {
       const auto* record = reinterpret_cast<const dirent64*>(records.data() + at);
       at += record->d_reclen;

@@ -17,6 +17,7 @@ MAY_USE = {
     **{it: (LOW + CLIENT)[:at] for at, it in enumerate(LOW + CLIENT)},
     **dict.fromkeys(FEATURES, LOW + DAEMON),
     **dict.fromkeys(SIBLINGS, LOW + CLIENT),
+    "c": LOW + SIBLINGS,
     "daemon": LOW + DAEMON + FEATURES,
     "cli": LOW + CLIENT + SIBLINGS + ["daemon", "daemon/memory"],
 }
@@ -55,7 +56,7 @@ def test_no_low_layer_includes_the_store_even_through_another_header():
         return [it for it in includes_of(path) if it.startswith("tensorshm/")]
 
     users = {layer_of(path) for path in sources() if reaches_store(path)}
-    assert users == {*SIBLINGS, "cli"}
+    assert users == {*SIBLINGS, "c", "cli"}
 
 
 def test_the_python_package_has_no_import_cycle_even_for_types():

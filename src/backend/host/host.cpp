@@ -61,7 +61,8 @@ class HostMemory final : public Memory {
   }
 
   void freeze(const os::Fd& segment) override {
-    if (::fcntl(segment.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE) != 0 && errno != EINVAL) {
+    constexpr int seal_future_write = 0x10;  // The headers of glibc 2.28 lack it.
+    if (::fcntl(segment.get(), F_ADD_SEALS, seal_future_write) != 0 && errno != EINVAL) {
       os::throw_errno("seal host memory");  // EINVAL: Linux before 5.1 lacks this seal.
     }
   }
