@@ -5,6 +5,8 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE tensorshm tensorshm_internal tensorshm_dlpack)
+# On the stable ABI, reading any Python object is a call into the interpreter.
+target_compile_options(_core PRIVATE -fno-plt)
 set_target_properties(_core PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${TENSORSHM_STAGE} INSTALL_RPATH $ORIGIN/lib)
 # nanobind's own sources are not written to share a translation unit.

@@ -12,11 +12,13 @@ namespace {
 
 using namespace nb::literals;
 
-/// Valid while `keys` lives.
-std::vector<std::string_view> to_cache_keys(const nb::tuple& keys) {
-  std::vector<std::string_view> views(keys.size());
+/// Of a list or a tuple. Valid while that stays as it is.
+std::vector<std::string_view> to_cache_keys(nb::handle keys) {
+  const auto item = PyList_Check(keys.ptr()) ? PyList_GetItem : PyTuple_GetItem;
+  std::vector<std::string_view> views(nb::len(keys));
   for (std::size_t at = 0; at < views.size(); ++at) {
-    PyObject* key = PyTuple_GetItem(keys.ptr(), static_cast<Py_ssize_t>(at));
+    PyObject* key = item(keys.ptr(), static_cast<Py_ssize_t>(at));
+    if (key == nullptr) throw nb::python_error();
     char* bytes = nullptr;
     Py_ssize_t size = 0;
     if (PyBytes_AsStringAndSize(key, &bytes, &size) != 0) {
@@ -78,7 +80,7 @@ void bind_cache(nb::module_& module) {
       .def("device", [](const Cache& self) { return to_string(self.device()); })
       // It keeps the GIL, which would take longer to get back than the lookup does.
       .def("match",
-           [](const Cache& self, const nb::tuple& keys) { return self.match(to_cache_keys(keys)); })
+           [](const Cache& self, nb::handle keys) { return self.match(to_cache_keys(keys)); })
       .def("start", start_transfer)
       .def(
           "stats",

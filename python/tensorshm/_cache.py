@@ -81,7 +81,7 @@ class Cache:
 
     def match(self, keys: Sequence[bytes]) -> int:
         """How many of the leading keys are present."""
-        return self._native.match(_in_order(keys, "keys"))
+        return self._native.match(keys if type(keys) is list else _in_order(keys, "keys"))
 
     def put(
         self, keys: Sequence[bytes], tensors: Sequence[Any], indices: Any, *, stream: Any = None
