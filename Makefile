@@ -76,8 +76,9 @@ build-tests: $(HIP_HEADERS)
 	cmake --build $(BUILD) -j $(JOBS)
 
 PYTHONS ?= 3.10 3.11 3.12
+DIST ?= dist
 wheel: $(HIP_HEADERS)
-	scripts/build-wheels.sh build/wheel dist $(PYTHONS)
+	scripts/build-wheels.sh build/wheel $(DIST) $(PYTHONS)
 
 demo: build
 	$(PYTHON) examples/python/demo.py $(if $(MODEL),"$(MODEL)")

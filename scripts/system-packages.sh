@@ -5,7 +5,8 @@ set -eu
 command -v apt-get >/dev/null || exit 0
 
 missing=""
-for package in g++ git libcli11-dev libfmt-dev libgtest-dev nlohmann-json3-dev python3-dev python3-venv "$@"; do
+for package in g++ git libcli11-dev libfmt-dev libgtest-dev nlohmann-json3-dev pkg-config \
+  python3-dev python3-venv "$@"; do
   dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
     missing="$missing $package"
 done

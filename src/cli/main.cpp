@@ -53,7 +53,8 @@ void CommandLine::define_store_commands() {
       ->check(problem_with<parse_device>);
   load->add_flag("--evictable", to.evictable, "Let it give way when the store needs room");
 
-  CLI::App* ls = command("ls", "List entries, channels and groups, and who holds what", run_ls);
+  CLI::App* ls =
+      command("ls", "List entries, channels, groups and caches, and who holds what", run_ls);
   ls->add_option("PREFIX", to.name, "Only names that start with this");
   add_json(ls);
 
@@ -78,7 +79,7 @@ void CommandLine::define_store_commands() {
   save->add_option("NAME", to.name, "The entry")->required();
   save->add_option("PATH", to.path, "The file")->required();
 
-  command("rm", "Remove entries, channels and groups", run_rm)
+  command("rm", "Remove entries, channels, groups and caches", run_rm)
       ->add_option("NAME", to.names, "Their names")
       ->required();
 

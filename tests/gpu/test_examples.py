@@ -1,8 +1,19 @@
+import os
+import sys
+from pathlib import Path
+
 import pytest
 
 from support.examples import EXAMPLES, check_example
+from support.system import PROGRAM
+from support.tutorial import check_tutorial
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs_on_the_gpu(name):
     assert "cpu" not in check_example(name)
+
+
+def test_the_tutorial_runs_on_the_gpu(directory):
+    folders = PROGRAM.parent, Path(sys.executable).parent
+    assert "cpu" not in check_tutorial(folders, {**os.environ, "TENSORSHM_DIR": str(directory)})

@@ -1,24 +1,16 @@
-"""The package works outside the checkout, however it was installed."""
+"""A build from source works outside the checkout, whether pip or CMake installed it."""
 
 import os
-import re
 import site
-import subprocess
 import sys
 import tarfile
 
 import pytest
 
+from support.installed import check_c_page, check_cmake_examples, check_readme, run
 from support.system import BUILD, ROOT
 
 pytestmark = pytest.mark.timeout(900)
-
-
-def run(*command, cwd, **env):
-    outside = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    result = subprocess.run(command, cwd=cwd, env=outside | env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +34,12 @@ def venv(sdist, tmp_path_factory):
     return folder / "venv"
 
 
-def test_the_readmes_example_runs_from_the_wheel(venv, directory, tmp_path):
+def test_the_readmes_examples_run(venv, directory, tmp_path):
     # PyTorch comes from this environment, and tensorshm must come from the wheel.
     env = {"TENSORSHM_DIR": str(directory), "PYTHONPATH": os.pathsep.join(site.getsitepackages())}
-    writer, reader = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[:2]
-    run(venv / "bin/python", "-c", writer, cwd=tmp_path, **env)
-    printed = run(
-        venv / "bin/python", "-c", reader + "print(tensorshm.__file__)", cwd=tmp_path, **env
-    )
-    assert printed.splitlines()[0] == re.search(r"# prints: (.*)", reader)[1]
-    assert str(venv) in printed
+    check_readme(venv / "bin/python", tmp_path, **env)
+    where = "import tensorshm; print(tensorshm.__file__)"
+    assert str(venv) in run(venv / "bin/python", "-c", where, cwd=tmp_path, **env)
     assert "weights" in run(venv / "bin/tensorshm", "ls", cwd=tmp_path, **env)
 
 
@@ -82,13 +70,15 @@ def test_the_sdist_has_every_file_as_it_is_in_the_working_tree(sdist):
 
 
 @pytest.mark.parametrize("installed_by", ["cmake", "pip"])
-def test_a_cpp_program_builds_with_find_package(request, directory, tmp_path, installed_by):
+def test_programs_build_with_find_package_and_pkg_config(
+    request, directory, tmp_path, installed_by
+):
     if installed_by == "cmake":
         prefix = tmp_path / "prefix"
         run("cmake", "--install", BUILD, "--prefix", prefix, cwd=tmp_path)
     else:
         (prefix,) = request.getfixturevalue("venv").glob("lib/*/site-packages/tensorshm")
-    run("cmake", ROOT / "examples/cpp", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
-    run("cmake", "--build", ".", "--target", "put_and_get", cwd=tmp_path)
-    printed = run("./put_and_get", cwd=tmp_path, TENSORSHM_DIR=str(directory), PATH="")
-    assert printed == "step 7, last value 6\n"
+    env = {"TENSORSHM_DIR": str(directory)}
+    check_cmake_examples(f"-DCMAKE_PREFIX_PATH={prefix}", tmp_path, **env)
+    env |= {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig", "LD_LIBRARY_PATH": f"{prefix}/lib"}
+    check_c_page("pkg-config --cflags --libs tensorshm", tmp_path, **env)

@@ -16,13 +16,18 @@ def test_every_crash_promise_names_a_test_that_exists():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
             anchors = [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings]
             assert anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+def test_the_manuals_index_lists_every_page():
+    listed = re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text())
+    assert sorted([*listed, "README.md"]) == sorted(it.name for it in ROOT.glob("docs/*.md"))
 
 
 def reference():

@@ -1,4 +1,4 @@
-"""The demo, the C++ programs and the stubs stay true."""
+"""The demo, the C and C++ programs and the stubs stay true."""
 
 import enum
 import os
@@ -8,6 +8,7 @@ import sys
 import typing
 
 import tensorshm
+from support.installed import check_c_page
 from support.system import BUILD, ROOT
 
 
@@ -29,6 +30,20 @@ def test_a_cpp_program_reads_what_python_put(store):
     assert (
         subprocess.check_output([BUILD / "examples/cpp/checksum", "a", "x"], env=env) == b"cpu 6\n"
     )
+
+
+def test_the_c_pages_program_builds_against_this_package(directory, tmp_path):
+    flags = f"PYTHONPATH={BUILD / 'site'} {sys.executable} -m tensorshm --cflags --libs"
+    check_c_page(flags, tmp_path, TENSORSHM_DIR=str(directory))
+
+
+def test_the_library_exports_each_c_function_under_a_version():
+    header = (ROOT / "include/tensorshm/tensorshm.h").read_text()
+    declared = re.findall(r"^\w[\w *]* (tshm_\w+)\(", header, re.M)
+    library = BUILD / "site/tensorshm/lib/libtensorshm.so.0"
+    listed = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
+    assert len(declared) > 30
+    assert sorted(re.findall(r" (tshm_\w+)@@TENSORSHM_", listed)) == sorted(declared)
 
 
 def test_the_stubs_list_what_the_extension_has():
