@@ -2,7 +2,8 @@
 //
 // Every call returns a status. If that is not TSHM_OK, tshm_last_error() says why, and a handle
 // that the call was to make is NULL. Any thread may use any handle. Each handle is given back with
-// tshm_close(), and using it afterwards is TSHM_CLOSED. Text is UTF-8, and ends with a NUL.
+// tshm_close(), and using it afterwards is TSHM_CLOSED. Text is UTF-8, and ends with a NUL. No call
+// is safe in a signal handler.
 //
 // A `stream` is a cudaStream_t or a hipStream_t. NULL is the default stream, and is what calls on
 // host memory take. A `timeout` counts seconds: 0 does not wait, and TSHM_FOREVER has no end.
@@ -92,8 +93,8 @@ typedef struct tshm_put_options {
   size_t size;
   /// TSHM_WRITABLE, TSHM_TRANSIENT, TSHM_EVICTABLE, TSHM_KEEP_VIEWS and TSHM_IF_VERSION.
   uint64_t flags;
-  /// By default, tshm_put() keeps each tensor on its device, and tshm_create() takes the current
-  /// GPU if there is one. A device_id of -1 is the calling thread's current GPU.
+  /// By default, tshm_put() keeps each tensor on its device, and tshm_create() takes that of its
+  /// specs, or else the current GPU if there is one. A device_id of -1 is the thread's current GPU.
   DLDevice device;
   const tshm_pair* metadata;
   size_t metadata_count;
@@ -108,8 +109,10 @@ typedef struct tshm_get_options {
 
 typedef struct tshm_sender_options {
   size_t size;
-  uint64_t flags;           ///< TSHM_BROADCAST and TSHM_TRANSIENT.
-  DLDevice device;          ///< By default, the first message that has a tensor decides.
+  uint64_t flags;  ///< TSHM_BROADCAST and TSHM_TRANSIENT.
+  /// By default, that of the first tensor sent. If tshm_reserve() comes first, it is the current
+  /// GPU if there is one.
+  DLDevice device;
   uint64_t capacity_bytes;  ///< The bytes that may be in flight; 256 MiB by default.
   uint64_t depth;           ///< The messages that may be in flight; 32 by default.
 } tshm_sender_options;
@@ -134,7 +137,7 @@ const char* tshm_last_error(void);
 /// The library's release, such as "0.2.0".
 const char* tshm_library_version(void);
 
-/// Gives back any handle, even if it fails. Calls that wait on a store, a sender or a receiver end
+/// Gives back any handle, even if it fails. Calls that were given that handle and are waiting end
 /// with TSHM_CLOSED. A draft or a reservation that was not committed is dropped. A sender first
 /// waits until its streams have finished what was sent. GPU memory goes after the work queued now.
 tshm_status tshm_close(void* handle);
@@ -150,7 +153,8 @@ tshm_status tshm_put(tshm_store* store, void* stream, const char* name,
                      const tshm_named_tensor* tensors, size_t count,
                      const tshm_put_options* options, uint64_t* version);
 
-/// Makes zeroed tensors to write in place. It reads only the shapes, dtypes and strides of `specs`.
+/// Makes zeroed tensors to write in place. The `data` of `specs` is not read, and their
+/// `device` may be zero. If it is set, and the memory would be elsewhere, that is an error.
 tshm_status tshm_create(tshm_store* store, const char* name, const tshm_named_tensor* specs,
                         size_t count, const tshm_put_options* options, tshm_draft** draft);
 
@@ -173,8 +177,8 @@ tshm_status tshm_version(const void* handle, uint64_t* version);
 tshm_status tshm_is_stale(const void* handle, bool* is_stale);
 
 // The contents of an entry, a draft, a follower, a reservation or a message. The pointers that
-// these calls give are valid until that handle is closed. Only drafts, reservations, the messages
-// of a queue and entries that were opened with TSHM_WRITABLE may be written to.
+// these calls give are valid until that handle is closed. Write only to drafts and reservations
+// that are not committed yet, messages of a queue, and entries opened with TSHM_WRITABLE.
 
 tshm_status tshm_count(const void* handle, size_t* count);
 tshm_status tshm_tensor(const void* handle, const char* key, DLTensor* tensor);

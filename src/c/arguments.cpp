@@ -25,6 +25,8 @@ TensorView checked_view(const DLTensor& tensor) {
   }
   array_of(tensor.shape, static_cast<std::size_t>(tensor.ndim), "shape");
   if (tensor.data == nullptr && tensor.byte_offset != 0) fail<InvalidArgument>("`data` is null");
+  if (tensor.dtype.lanes == 0) fail<InvalidArgument>("`dtype.lanes` is 0; set it to 1");
+  if (!to_optional_device(tensor.device)) fail<InvalidArgument>("`device` is not set");
   return from_dlpack(tensor);
 }
 
@@ -102,6 +104,27 @@ NamedViews to_named_views(const tshm_named_tensor* tensors, std::size_t count) {
 
 NamedSpecs to_named_specs(const tshm_named_tensor* specs, std::size_t count) {
   return convert_each<NamedSpecs>(specs, count, "specs", checked_spec);
+}
+
+std::optional<Device> device_of_specs(const tshm_named_tensor* specs, std::size_t count) {
+  std::optional<Device> common;
+  for (const tshm_named_tensor& it : std::span(specs, count)) {
+    const std::optional<Device> device = to_optional_device(it.tensor.device);
+    if (device && common && device != common) {
+      fail<InvalidArgument>("the specs name both {} and {}; they must have one device",
+                            to_string(*common), to_string(*device));
+    }
+    if (device) common = device;
+  }
+  return common;
+}
+
+void check_placement(const TensorMap& made, std::optional<Device> wanted, const char* decider) {
+  if (!wanted || made.size() == 0) return;
+  const Device actual = made.tensor(0).device();
+  if (actual == wanted || Device{actual.kind, Device::current} == wanted) return;
+  fail<InvalidArgument>("the specs are for {}, but the memory would be on {}; set `device` in {}",
+                        to_string(*wanted), to_string(actual), decider);
 }
 
 }  // namespace tensorshm::c

@@ -4,8 +4,7 @@
 #include <type_traits>
 
 #include "core/fail.hpp"
-#include "tensorshm/metadata.hpp"
-#include "tensorshm/tensor.hpp"
+#include "tensorshm/entry.hpp"
 #include "tensorshm/tensorshm.h"
 #include "tensorshm/timeout.hpp"
 
@@ -48,5 +47,11 @@ std::optional<Device> to_optional_device(DLDevice device);
 Metadata to_pairs(const tshm_pair* pairs, std::size_t count);
 NamedViews to_named_views(const tshm_named_tensor* tensors, std::size_t count);
 NamedSpecs to_named_specs(const tshm_named_tensor* specs, std::size_t count);
+
+/// The device that they name, if any does. They must have passed to_named_specs().
+std::optional<Device> device_of_specs(const tshm_named_tensor* specs, std::size_t count);
+
+/// Keeps a caller who asked for one device from writing through a pointer to another.
+void check_placement(const TensorMap& made, std::optional<Device> wanted, const char* decider);
 
 }  // namespace tensorshm::c

@@ -61,8 +61,12 @@ tshm_status tshm_reserve(tshm_sender* sender, void* stream, const tshm_named_ten
                          tshm_reservation** reservation) {
   return call(__func__, [&] {
     auto& result = cleared(reservation, "reservation");
-    result = add_handle(find<Sender>(sender)->reserve({stream}, to_named_specs(specs, count),
-                                                      to_send_options(options, timeout)));
+    const NamedSpecs named = to_named_specs(specs, count);
+    const std::optional<Device> wanted = device_of_specs(specs, count);
+    Reservation made =
+        find<Sender>(sender)->reserve({stream}, named, to_send_options(options, timeout));
+    check_placement(made, wanted, "the sender's options");
+    result = add_handle(std::move(made));
   });
 }
 

@@ -1,6 +1,7 @@
 #include "c/call.hpp"
 #include "c/handles.hpp"
 #include "channel/sender.hpp"
+#include "store/follower.hpp"
 
 namespace tensorshm::c {
 namespace {
@@ -11,6 +12,7 @@ void close_handle(const void* handle) {
       [](auto& value) {
         if constexpr (requires { value.close(); }) value.close();
         if constexpr (requires { value.cancel(); }) value.cancel();
+        if constexpr (requires { end_waits(value); }) end_waits(value);
       },
       remove_handle(handle)->value);
 }

@@ -59,8 +59,13 @@ tshm_status tshm_create(tshm_store* store, const char* name, const tshm_named_te
                         size_t count, const tshm_put_options* options, tshm_draft** draft) {
   return call(__func__, [&] {
     auto& result = cleared(draft, "draft");
-    result = add_handle(find<Store>(store)->create(
-        non_null(name, "name"), to_named_specs(specs, count), to_put_options(options)));
+    const NamedSpecs named = to_named_specs(specs, count);
+    PutOptions converted = to_put_options(options);
+    const std::optional<Device> wanted = device_of_specs(specs, count);
+    if (!converted.device) converted.device = wanted;
+    Draft made = find<Store>(store)->create(non_null(name, "name"), named, converted);
+    check_placement(made, wanted, "the options");
+    result = add_handle(std::move(made));
   });
 }
 
@@ -117,8 +122,10 @@ tshm_status tshm_follow(tshm_store* store, const char* name, double timeout,
 }
 
 tshm_status tshm_refresh(tshm_follower* follower, double timeout, bool* has_changed) {
-  return call(__func__,
-              [&] { give(has_changed, find<Follower>(follower)->refresh(to_timeout(timeout))); });
+  return call(__func__, [&] {
+    give(has_changed, find<Follower>(follower)->refresh(to_timeout(timeout)));
+    find_handle(follower);  // If it was closed meanwhile, its tensors have gone with this call.
+  });
 }
 
 tshm_status tshm_sleep(tshm_follower* follower) {

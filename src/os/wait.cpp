@@ -31,7 +31,8 @@ void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 
 void check_interrupt() {
   thread_local Clock::time_point next;
-  if (interrupt_check.load() == nullptr || Clock::now() < next) return;
+  const bool is_wanted = interrupt_check.load() != nullptr || end_condition != nullptr;
+  if (!is_wanted || Clock::now() < next) return;
   next = Clock::now() + interrupt_interval;
   check_interrupt_now();
 }

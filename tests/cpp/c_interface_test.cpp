@@ -252,6 +252,51 @@ TEST_P(DeviceTest, CSendsReservesAndReceivesUntilTheChannelEnds) {
   ASSERT_OK(tshm_close(receiver));
 }
 
+TEST_P(GpuTest, CNeverGivesGpuMemoryForSpecsThatNameTheHost) {
+  tshm_store* handle = connect_from_c(store);
+  tshm_named_tensor spec = hundred_bytes;
+  spec.tensor.device = {kDLCPU, 0};
+  tshm_draft* draft = nullptr;
+  DLTensor tensor{};
+  ASSERT_OK(tshm_create(handle, "a", &spec, 1, nullptr, &draft));
+  ASSERT_OK(tshm_tensor(draft, "x", &tensor));
+  EXPECT_EQ(tensor.device.device_type, kDLCPU);
+  ASSERT_OK(tshm_close(draft));
+  auto on_gpu = c_options<tshm_put_options>();
+  on_gpu.device = to_dlpack(device());
+  EXPECT_REFUSED(tshm_create(handle, "a", &spec, 1, &on_gpu, &draft), TSHM_INVALID_ARGUMENT,
+                 "the specs are for cpu, but the memory would be on cuda:0");
+
+  auto one_deep = c_options<tshm_sender_options>();
+  one_deep.depth = 1;
+  tshm_sender* sender = nullptr;
+  tshm_reservation* reservation = nullptr;
+  ASSERT_OK(tshm_open_sender(handle, "c", &one_deep, &sender));
+  EXPECT_REFUSED(tshm_reserve(sender, nullptr, &spec, 1, 30, nullptr, &reservation),
+                 TSHM_INVALID_ARGUMENT, "in the sender's options");
+  spec.tensor.device = {kDLCUDA, -1};
+  ASSERT_OK(tshm_reserve(sender, nullptr, &spec, 1, 30, nullptr, &reservation));
+  for (void* it : std::array<void*, 3>{reservation, sender, handle}) ASSERT_OK(tshm_close(it));
+}
+
+TEST_F(StoreTest, ClosingAnyCHandleEndsTheCallThatWaitsOnIt) {
+  store.put({}, "a", {{"x", view_of(pattern(1))}});
+  tshm_store* handle = connect_from_c(store);
+  tshm_follower* follower = nullptr;
+  tshm_sender* sender = nullptr;
+  tshm_entry* entry = nullptr;
+  ASSERT_OK(tshm_follow(handle, "a", 0, &follower));
+  ASSERT_OK(tshm_open_sender(handle, "c", nullptr, &sender));
+  const auto expect_closed = [](void* it, const std::function<tshm_status()>& wait) {
+    const std::jthread waiter([&] { EXPECT_EQ(wait(), TSHM_CLOSED) << tshm_last_error(); });
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    ASSERT_OK(tshm_close(it));
+  };
+  expect_closed(follower, [&] { return tshm_refresh(follower, TSHM_FOREVER, nullptr); });
+  expect_closed(sender, [&] { return tshm_wait_for_receivers(sender, 1, TSHM_FOREVER); });
+  expect_closed(handle, [&] { return tshm_get(handle, "b", TSHM_FOREVER, nullptr, &entry); });
+}
+
 TEST_F(StoreTest, AStrictCReceiverLearnsOfASenderThatAborts) {
   tshm_store* handle = connect_from_c(store);
   const auto strict = c_options<tshm_receiver_options>(TSHM_STRICT);
@@ -333,7 +378,8 @@ TEST_F(StoreTest, CRefusesMalformedArgumentsAndPublishesNothing) {
   EXPECT_REFUSED(PUT_WITH(it.tensor.shape = nullptr), invalid, "the tensor 'x': `shape` is null");
   EXPECT_REFUSED(PUT_WITH(it.tensor.ndim = 1 << 30), invalid, "`ndim` is 1073741824");
   EXPECT_REFUSED(PUT_WITH(it.tensor.dtype.bits = 7), TSHM_UNSUPPORTED, "the tensor 'x'");
-  EXPECT_REFUSED(PUT_WITH(it.tensor.device = {}), TSHM_UNSUPPORTED, "device type 0");
+  EXPECT_REFUSED(PUT_WITH(it.tensor.device = {}), invalid, "`device` is not set");
+  EXPECT_REFUSED(PUT_WITH(it.tensor.dtype.lanes = 0), invalid, "set it to 1");
   EXPECT_REFUSED(PUT_WITH(options.size = 0), invalid, "sizeof");
   EXPECT_REFUSED(PUT_WITH(options.flags = TSHM_STRICT), invalid, "flags 0x80");
   EXPECT_REFUSED(PUT_WITH(options.if_version = 3), invalid, "TSHM_IF_VERSION");

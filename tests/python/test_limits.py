@@ -97,6 +97,7 @@ def test_no_client_starts_a_daemon_that_would_lack_the_limits(directory, end):
             kill_daemon(directory)
     with pytest.raises(tensorshm.NotFound, match="would lack its limits"):
         store.put("a", bytes(2 * MIB))
+    assert "the last one had limits" in cli(directory, "doctor", status=1).stdout
     with limited(directory, "cpu=1MiB"), pytest.raises(MemoryError):
         store.put("a", bytes(2 * MIB))
     cli(directory, "stop")

@@ -80,7 +80,13 @@ void check_daemon(Findings& findings, detail::Client& client) {
                  is_same ? "" : "`tensorshm restart` moves it to this one, " TENSORSHM_RELEASE ".");
     check_daemons_descriptors(findings, client);
   } catch (const NotFound&) {
-    findings.add(Verdict::ok, "daemon", "none runs, and the first client starts one");
+    if (protocol::open_directory(client.directory(), false).find(protocol::limits_mark_name)) {
+      findings.add(Verdict::failed, "daemon",
+                   "none runs, and clients start none, because the last one had limits",
+                   "Run `tensorshm serve --limit`, or give the limits up with `tensorshm stop`.");
+    } else {
+      findings.add(Verdict::ok, "daemon", "none runs, and the first client starts one");
+    }
   }
 }
 
