@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import multiprocessing
 import os
 
 import pytest
@@ -34,6 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    multiprocessing.set_start_method("fork", force=True)  # As before Python 3.14.
     if config.getoption("--backend") == "hip":
         os.environ["TENSORSHM_GPU"] = "hip"
 

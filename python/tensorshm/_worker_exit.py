@@ -11,13 +11,16 @@ import os
 import sys
 import threading
 import weakref
-from types import FrameType
+from collections.abc import Callable
+from types import CodeType, FrameType, FunctionType
 from typing import Protocol
 
 from . import _core
 from ._errors import Error
 
 _FORKING_MODULES = "multiprocessing.popen_fork", "multiprocessing.forkserver"
+#: The ids of `sys.monitoring` that are not set aside for debuggers, profilers and the like.
+_UNASSIGNED_TOOLS = 4, 3
 
 
 class _Member(Protocol):
@@ -51,9 +54,12 @@ class _Members:
     def note_crash(self) -> None:
         """An exception that ends the program is a failure of every sender that is still open."""
         if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-            for reference in self._open.valuerefs():
-                if isinstance(member := reference(), _core.Sender):
-                    member._note_failure()
+            self._fail_senders()
+
+    def _fail_senders(self) -> None:
+        for reference in self._open.valuerefs():
+            if isinstance(member := reference(), _core.Sender):
+                member._note_failure()
 
     def _arm(self) -> None:
         self._armed_in = os.getpid()
@@ -61,6 +67,7 @@ class _Members:
         if multiprocessing.parent_process() is not None:
             # The lowest priority runs last, and other finalizers may still send.
             multiprocessing.util.Finalize(None, self._on_exit, exitpriority=-sys.maxsize)
+            _on_uncaught(multiprocessing.process.BaseProcess._bootstrap, self._fail_senders)
 
     def _on_exit(self) -> None:
         failed = not isinstance(sys.exc_info()[1], SystemExit | None)
@@ -79,6 +86,29 @@ class _Members:
             if (member := reference()) is not None:
                 with contextlib.suppress(Error):  # A close that fails has told the peers.
                     member._close_at_exit(failed)
+
+
+def _on_uncaught(bootstrap: FunctionType, callback: Callable[[], None]) -> None:
+    """Calls back while a worker prints its exception, which still keeps the senders alive.
+
+    From Python 3.12.4 on, the finalizers run only once that exception is gone.
+    """
+    if sys.version_info >= (3, 12):
+
+        def on_call(code: CodeType, *_call: object) -> None:
+            _, error, trace = sys.exc_info()
+            if trace and trace.tb_frame.f_code is code and not isinstance(error, SystemExit):
+                callback()
+
+        for tool in _UNASSIGNED_TOOLS:
+            with contextlib.suppress(ValueError):  # Another tool has it, or a parent that forked.
+                sys.monitoring.use_tool_id(tool, __name__)
+            if sys.monitoring.get_tool(tool) == __name__:
+                sys.monitoring.register_callback(tool, sys.monitoring.events.CALL, on_call)
+                sys.monitoring.set_local_events(
+                    tool, bootstrap.__code__, sys.monitoring.events.CALL
+                )
+                return
 
 
 def _was_forked() -> bool:

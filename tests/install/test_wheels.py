@@ -42,6 +42,14 @@ def programs(wheels, tmp_path_factory):
     return install(sys.executable, wheels, tmp_path_factory.mktemp("outside"))
 
 
+@pytest.fixture(scope="module", params=[OLDEST, NEWEST])
+def python(request, wheels, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("python")
+    create = "micromamba create -q -y -p ./python --override-channels -c conda-forge"
+    run(*create.split(), f"python={request.param}", cwd=folder)
+    return install(folder / "python/bin/python", wheels, folder) / "python"
+
+
 def test_three_wheels_serve_every_python_and_name_no_folder_of_the_build(wheels):
     names = sorted(it.name for it in wheels.iterdir())
     assert names == [
@@ -52,11 +60,7 @@ def test_three_wheels_serve_every_python_and_name_no_folder_of_the_build(wheels)
         assert [it for it in wheel.namelist() if bytes(ROOT / "build") in wheel.read(it)] == []
 
 
-@pytest.mark.parametrize("version", [OLDEST, NEWEST])
-def test_every_back_end_works_on_the_oldest_and_newest_python(wheels, version, directory, tmp_path):
-    create = "micromamba create -q -y -p ./python --override-channels -c conda-forge"
-    run(*create.split(), f"python={version}", cwd=tmp_path)
-    python = install(tmp_path / "python/bin/python", wheels, tmp_path) / "python"
+def test_every_back_end_works(python, directory, tmp_path):
     code = """
 import sys, tensorshm
 store = tensorshm.connect()
@@ -73,6 +77,17 @@ print(bytes(store.get("a")["x"]))
         vendor = {"TENSORSHM_GPU": "hip"} if device == "hip:0" else {}
         printed = run(python, "-c", code, device, cwd=tmp_path, **env, **vendor)
         assert printed == f"{[device]}\nb'abc'\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("kind", ["return", "exception", "exception with a local sender"])
+def test_a_strict_receiver_learns_how_a_worker_ended(python, store, tmp_path, method, kind):
+    """multiprocessing ends its workers differently from one Python to the next."""
+    with store.receiver("c", strict=True) as rx:
+        run(python, ROOT / "tests/programs/workers.py", store.directory, method, kind, cwd=tmp_path)
+        assert rx.recv(30).sequence == 0
+        with pytest.raises(tensorshm.Closed if kind == "return" else tensorshm.PeerLost):
+            rx.recv(30)
 
 
 def test_the_readme_and_the_tutorial_run(programs, directories, tmp_path):

@@ -24,7 +24,11 @@ def work(*_):
         threading.Thread(target=lambda: (time.sleep(0.3), kept[0].send(b"x"))).start()
     if kind == "group":
         kept.append(tensorshm.connect(directory).group("g", rank=0, size=2, device="cpu"))
-    if kind == "exception":
+    if kind == "exception with a local sender":
+        _sender = kept.pop()
+    if kind == "exit":
+        sys.exit(3)
+    if kind.startswith("exception"):
         raise ValueError("on purpose")
     if kind == "signal":
         os.kill(os.getpid(), signal.SIGTERM)
@@ -32,6 +36,7 @@ def work(*_):
 
 def main():
     context = multiprocessing.get_context(method)
+    multiprocessing.set_forkserver_preload([])  # Or newer Pythons import this file in the server.
     if kind == "pool":
         pool = context.Pool(1, work)
         pool.close()

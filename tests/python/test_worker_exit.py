@@ -33,11 +33,12 @@ def test_a_workers_sender_is_closed_after_its_last_thread(store, method, kind):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_workers_exception_is_a_failure_to_a_strict_receiver(store, method):
+@pytest.mark.parametrize("kind", ["exception", "exception with a local sender", "exit"])
+def test_only_a_workers_exception_is_a_failure_to_a_strict_receiver(store, method, kind):
     with store.receiver("c", strict=True) as rx:
-        start(store, method, "exception").wait(120)
+        start(store, method, kind).wait(120)
         assert rx.recv(30).sequence == 0
-        with pytest.raises(tensorshm.PeerLost):
+        with pytest.raises(tensorshm.Closed if kind == "exit" else tensorshm.PeerLost):
             rx.recv(30)
 
 

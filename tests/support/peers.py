@@ -1,6 +1,7 @@
 """Runs a generator function in another process, one `yield` at a time."""
 
 import inspect
+import multiprocessing
 import os
 import pickle
 import select
@@ -124,4 +125,5 @@ def _main():
 
 
 if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")  # As in conftest.py.
     _main()
