@@ -156,6 +156,12 @@ def test_strict_leaves_nothing_on_the_meta_device_and_nothing_stale(store):
     assert attach_module(store, "b", Tangle(), strict=False).missing_keys == ["row", "upper"]
 
 
+def test_strict_does_not_advise_a_loose_attach_that_would_attach_nothing(store):
+    store.put("a", nn.Linear(2, 2).state_dict())
+    with pytest.raises(tensorshm.InvalidArgument, match=r"lacks 'bias'\. No key matches"):
+        attach_module(store, "a", nn.Sequential(nn.Linear(2, 2)))
+
+
 def test_strict_finds_a_meta_tensor_that_an_object_of_another_class_holds(store):
     def make():
         layer = nn.LSTM(2, 2)

@@ -180,9 +180,13 @@ class _Plan:
                 )
         if problems:
             more = f", and {len(problems) - 8} more" if len(problems) > 8 else ""
+            advice = (
+                "Build the module to match, or pass strict=False"
+                if self._keys or not self.report.missing_keys
+                else "No key matches; for a checkpoint of transformers, use from_pretrained"
+            )
             raise InvalidArgument(
-                f"{name!r} does not fit the module: {'; '.join(problems[:8])}{more}. Build the "
-                "module to match, or pass strict=False"
+                f"{name!r} does not fit the module: {'; '.join(problems[:8])}{more}. {advice}"
             )
 
     def carry_out(
