@@ -144,13 +144,14 @@ test-install: build-tests $(DEV_TOOLS)
 	$(PYTEST) tests/install
 
 # On a GPU, each part runs even if the one before it failed, so that one run shows everything. The
-# tests that measure the whole GPU's memory come last, one at a time.
+# tests that measure the whole GPU's memory come last, one at a time. A test's own limit is well
+# below its part's, so that one which hangs is named.
 CPP_TESTS := timeout 200 $(SITE)/tensorshm/bin/cpp_tests --gtest_brief=1
 CPP_ALONE := *ManyMessagesBetweenLateStreams*
 gpu-check: $(DEV_TOOLS)
 	$(call beside,build-tests,warm-frameworks)
 	$(CPP_TESTS) --gtest_filter='-$(CPP_ALONE)' >build/cpp.log 2>&1 & status=0; \
-	timeout 240 $(PYTEST) -m 'not alone' -n 12 --dist worksteal \
+	timeout 480 $(PYTEST) -m 'not alone' -n 12 --dist worksteal --timeout 150 --durations 5 \
 		tests/gpu tests/conformance --backend cuda || status=1; \
 	wait $$! || status=1; cat build/cpp.log; \
 	$(CPP_TESTS) --gtest_filter='$(CPP_ALONE)' || status=1; \
