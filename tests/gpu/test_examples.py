@@ -14,6 +14,7 @@ def test_an_example_runs_on_the_gpu(name):
     assert "cpu" not in check_example(name)
 
 
+@pytest.mark.timeout(300)  # It starts PyTorch about ten times.
 def test_the_tutorial_runs_on_the_gpu(directory):
     folders = PROGRAM.parent, Path(sys.executable).parent
     assert "cpu" not in check_tutorial(folders, {**os.environ, "TENSORSHM_DIR": str(directory)})
