@@ -11,25 +11,20 @@ def main() -> None:
     package = Path(_core.__file__).parent
     library = package / "lib"
     answers = {
-        "--cflags": ("the compiler's flags", f"-I{package / 'include'}"),
-        "--libs": ("the linker's flags", f"-L{library}", f"-Wl,-rpath,{library}", "-ltensorshm"),
+        "--cflags": ("the compiler's flags", shlex.quote(f"-I{package / 'include'}")),
+        "--libs": (
+            "the linker's flags",
+            shlex.join([f"-L{library}", f"-Wl,-rpath,{library}", "-ltensorshm"]),
+        ),
+        "--cmake-dir": ("the value for CMake's tensorshm_DIR", f"{library}/cmake/tensorshm"),
     }
     parser = argparse.ArgumentParser(
         prog="python -m tensorshm",
         description=__doc__,
         epilog="To look at a store or change it, run `tensorshm` itself.",
     )
-    for option, (what, *words) in answers.items():
-        parser.add_argument(
-            option, dest="asked", action="append_const", const=shlex.join(words), help=what
-        )
-    parser.add_argument(
-        "--cmake-dir",
-        dest="asked",
-        action="append_const",
-        const=library / "cmake" / "tensorshm",
-        help="the value for CMake's tensorshm_DIR",
-    )
+    for option, (what, answer) in answers.items():
+        parser.add_argument(option, dest="asked", action="append_const", const=answer, help=what)
     print(*parser.parse_args().asked or parser.error("give --cflags, --libs or --cmake-dir"))
 
 

@@ -1,11 +1,6 @@
-import os
-import sys
-from pathlib import Path
-
 import pytest
 
 from support.examples import EXAMPLES, check_example
-from support.system import PROGRAM
 from support.tutorial import check_tutorial
 
 
@@ -16,5 +11,4 @@ def test_an_example_runs_on_the_gpu(name):
 
 @pytest.mark.timeout(300)  # It starts PyTorch about ten times.
 def test_the_tutorial_runs_on_the_gpu(directory):
-    folders = PROGRAM.parent, Path(sys.executable).parent
-    assert "cpu" not in check_tutorial(folders, {**os.environ, "TENSORSHM_DIR": str(directory)})
+    assert "cpu" not in check_tutorial(directory)

@@ -1,7 +1,5 @@
 """A build from source works outside the checkout, whether pip or CMake installed it."""
 
-import os
-import site
 import sys
 import tarfile
 
@@ -35,11 +33,8 @@ def venv(sdist, tmp_path_factory):
 
 
 def test_the_readmes_examples_run(venv, directory, tmp_path):
-    # PyTorch comes from this environment, and tensorshm must come from the wheel.
-    env = {"TENSORSHM_DIR": str(directory), "PYTHONPATH": os.pathsep.join(site.getsitepackages())}
+    env = {"TENSORSHM_DIR": str(directory)}
     check_readme(venv / "bin/python", tmp_path, **env)
-    where = "import tensorshm; print(tensorshm.__file__)"
-    assert str(venv) in run(venv / "bin/python", "-c", where, cwd=tmp_path, **env)
     assert "weights" in run(venv / "bin/tensorshm", "ls", cwd=tmp_path, **env)
 
 

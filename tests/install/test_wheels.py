@@ -3,14 +3,13 @@
 import os
 import platform
 import shutil
-import site
 import sys
 import zipfile
 
 import pytest
 
 import tensorshm
-from support.installed import check_c_page, check_cmake_examples, check_readme, run
+from support.installed import WITH_TORCH, check_c_page, check_cmake_examples, check_readme, run
 from support.system import BUILD, ROOT
 from support.tutorial import check_tutorial
 
@@ -91,13 +90,9 @@ def test_a_strict_receiver_learns_how_a_worker_ended(python, store, tmp_path, me
 
 
 def test_the_readme_and_the_tutorial_run(programs, directories, tmp_path):
-    # PyTorch comes from this environment, and tensorshm must come from the wheel.
-    env = {"PYTHONPATH": os.pathsep.join(site.getsitepackages()), "PATH": os.defpath}
-    where = "import tensorshm; print(tensorshm.__file__)"
-    assert str(programs.parent) in run(programs / "python", "-c", where, cwd=tmp_path, **env)
-    one, other = map(str, directories(2))
-    check_readme(programs / "python", tmp_path, TENSORSHM_DIR=one, **env)
-    check_tutorial([programs], env | {"TENSORSHM_DIR": other})
+    one, other = directories(2)
+    check_readme(programs / "python", tmp_path, TENSORSHM_DIR=str(one), PATH=os.defpath)
+    check_tutorial(other, [programs], WITH_TORCH | {"PATH": os.defpath})
 
 
 def test_c_and_cpp_programs_link_to_it(programs, directory, tmp_path):

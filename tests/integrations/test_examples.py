@@ -1,17 +1,15 @@
 """The Python examples in docs/ and examples/ run."""
 
-import re
-
 import pytest
 
 from support import models
-from support.examples import EXAMPLES, check_example
+from support.examples import EXAMPLES, check_example, code_blocks
 from support.system import ROOT
 
 PAGES = {
     page.name: blocks
     for page in sorted(ROOT.glob("docs/*.md"))
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    if (blocks := code_blocks(page, "python"))
 }
 
 

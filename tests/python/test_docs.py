@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 import tensorshm
+from support.examples import code_blocks
 from support.system import ROOT
 
 
@@ -32,7 +33,7 @@ def test_the_manuals_index_lists_every_page():
 
 def reference():
     """Maps each name on the page to its text, as in {"Store.get": "get(name, ...) -> Entry"}."""
-    blocks = re.findall(r"```text\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    blocks = code_blocks("docs/python.md", "text")
     # A line goes on after a comma.
     lines = re.sub(r",\n +", ", ", "".join(blocks)).splitlines()
     found, owner = {}, None

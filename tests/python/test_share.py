@@ -284,7 +284,7 @@ def test_a_lazy_layer_stays_lazy_and_a_pattern_that_matches_nothing_is_reported(
 def test_a_caller_that_cannot_import_a_class_makes_its_own(store, monkeypatch):
     first = share(store, "a", lambda: Net().eval())
     monkeypatch.delattr(objects, "Net")
-    with pytest.warns(UserWarning, match="attribute 'Net'"):
+    with pytest.warns(UserWarning, match=r"(Can't get|has no) attribute 'Net'"):
         second = share(store, "a", lambda: Net().eval())
     assert torch.equal(first(IDS), second(IDS)) and memory.entries_of(second) == {"a"}
 

@@ -1,5 +1,6 @@
 """Each example, with its arguments and words that it must print. They use a GPU if there is one."""
 
+import re
 import subprocess
 import sys
 
@@ -15,6 +16,10 @@ EXAMPLES = {
     "checkpoint": ([], ["after step 15", "read the file", "the same bit for bit"]),
     "loader": ([], ["trained on 200 batches", "to 0.00"]),
 }
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
 def check_example(name):

@@ -1,11 +1,16 @@
-"""Uses an installation from outside the checkout, as the docs say. It imports no tensorshm."""
+"""Uses an installation from outside the checkout, as the docs say."""
 
 import os
 import re
+import site
 import subprocess
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from .examples import code_blocks
+from .system import ROOT
+
+#: Lends an installation this environment's PyTorch.
+WITH_TORCH = {"PYTHONPATH": os.pathsep.join(site.getsitepackages())}
 
 
 def run(*command, cwd, **env):
@@ -15,17 +20,16 @@ def run(*command, cwd, **env):
     return result.stdout
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
-
-
 def promised(code):
     return "".join(re.findall(r"(?:#|//) prints: (.*\n)", code))
 
 
 def check_readme(python, cwd, **env):
-    """Each example runs in a process of its own."""
-    examples = blocks("README.md", "python")
+    """Each example runs in a process of its own, with the tensorshm of that Python's venv."""
+    env |= WITH_TORCH
+    where = "import tensorshm; print(tensorshm.__file__)"
+    assert str(python.parents[1]) in run(python, "-c", where, cwd=cwd, **env)
+    examples = code_blocks("README.md", "python")
     assert len(examples) == 4
     for code in examples:
         Path(cwd, "example.py").write_text(code)
@@ -34,7 +38,7 @@ def check_readme(python, cwd, **env):
 
 def check_c_page(flags, cwd, **env):
     """Builds its first program with what the shell command `flags` prints, and runs it."""
-    code = blocks("docs/c.md", "c")[0]
+    code = code_blocks("docs/c.md", "c")[0]
     Path(cwd, "app.c").write_text(code)
     strictly = "-std=c11 -pedantic -Wall -Wextra -Werror"
     run("sh", "-c", f"cc {strictly} app.c $({flags}) -o app", cwd=cwd, **env)

@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md as a reader would. It imports nothing of tensorshm's.
+"""Follows docs/tutorial.md as a reader would.
 
 A `py` block is a script, whose first line is a comment with its name. A `console` block has
 commands after "$ ", each followed by what it prints.
@@ -8,18 +8,20 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs/tutorial.md"
+from .system import PROGRAM, ROOT
+
+PAGE = ROOT / "docs/tutorial.md"
+_THIS_BUILD = PROGRAM.parent, Path(sys.executable).parent
 
 
-def check_tutorial(path_folders, env):
-    """Runs the page with the `python` and `tensorshm` of those folders, and returns the output.
-
-    `env` should have the TENSORSHM_DIR of a new store, whose daemon the caller stops.
-    """
-    env = {**env, "PATH": os.pathsep.join([*map(str, path_folders), env.get("PATH", os.defpath)])}
+def check_tutorial(directory, path_folders=_THIS_BUILD, env=os.environ):
+    """Runs the page with the `python` and `tensorshm` of those folders, and returns the output."""
+    path = os.pathsep.join([*map(str, path_folders), env.get("PATH", os.defpath)])
+    env = {**env, "PATH": path, "TENSORSHM_DIR": str(directory)}
     printed = []
     with tempfile.TemporaryDirectory() as folder:
         for kind, block in re.findall(r"^```(\w*)\n(.*?)^```", PAGE.read_text(), re.S | re.M):
