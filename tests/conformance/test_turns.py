@@ -1,5 +1,6 @@
 """Several processes that want one GPU's memory at once."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -105,6 +106,66 @@ def test_the_first_of_two_waiters_is_served_when_the_host_cannot_keep_both(limit
         time.sleep(0.3)
     held.close()
     assert waiters[0].step() is True and places(store) == ("a", "c", "a")
+
+
+@pytest.fixture
+def slow_starter(rig, spawn, tmp_path):
+    """Has a new process ask for an entry, and holds up its driver's start until the block ends."""
+    if not rig.driver.is_standin:
+        pytest.skip("needs the stand-in driver")
+    gate = tmp_path / "gate"
+    os.mkfifo(gate)
+
+    @contextlib.contextmanager
+    def start(name):
+        waiter = spawn(opener, name, None, env={"STANDIN_GATE": str(gate)})
+        waiter.step()
+        waiter.resume()
+        with gate.open("w"):
+            time.sleep(0.6)  # The daemon takes one that is silent for so long to be paused.
+            yield waiter
+
+    return start
+
+
+@pytest.mark.parametrize("call", ["get", "put"])
+def test_an_entry_is_not_removed_while_the_driver_of_its_waiter_starts(
+    limited, rig, slow_starter, call
+):
+    store = limited(4, host=8)
+    publish(store, rig, "abc")
+    with slow_starter("a") as waiter:
+        with pytest.raises(tensorshm.OutOfMemory):
+            store.get("b") if call == "get" else publish(store, rig, "d", 6, device="cpu")
+        assert places(store) == ("c", "ab", "")
+    assert waiter.step() is True
+
+
+def test_a_waiter_that_is_killed_while_its_driver_starts_keeps_nothing(limited, rig, slow_starter):
+    store = limited(4, host=8)
+    publish(store, rig, "abc")
+    with slow_starter("a") as waiter:
+        waiter.kill()
+    assert is_right(rig, store.get("b")) and places(store) == ("b", "c", "b")
+
+
+def test_an_earlier_waiter_goes_before_one_whose_driver_starts(limited, rig, spawn, slow_starter):
+    store = limited(4, host=8)
+    publish(store, rig, "abc")
+    held, earlier = store.get("c"), spawn(opener, "a", None)
+    earlier.step()
+    start_waiting(store, earlier, "a")
+    with slow_starter("b"):
+        held.close()
+        assert earlier.step() is True and places(store) == ("a", "c", "a")
+
+
+def test_a_slow_driver_delays_no_call_that_has_room(limited, rig, slow_starter):
+    store = limited(4)
+    publish(store, rig, "abc")
+    with slow_starter("a") as waiter, store.get("b") as entry:
+        assert is_right(rig, entry)
+    assert waiter.step() is True
 
 
 @pytest.mark.parametrize("what", ["old version", "draft", "entry"])

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <sstream>
 #include <string>
 #include <utility>
@@ -94,6 +95,7 @@ CUresult cuInit(unsigned /*flags*/) {
   if (const int owner = state().initialised_in; owner != 0) {
     return owner == ::getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
   }
+  if (const char* gate = std::getenv("STANDIN_GATE")) std::ifstream(gate).peek();
   for (const int physical : visible_devices()) {
     state().contexts.push_back({static_cast<int>(state().contexts.size()), physical});
   }

@@ -9,7 +9,8 @@
 //
 // STANDIN_DEVICES=mig makes the devices MIG instances, and STANDIN_DEVICES=twins gives them one
 // UUID. Each process has a device's memory to itself, unless STANDIN_BYTES gives its size: then
-// all processes with that same value share it.
+// all processes with that same value share it. STANDIN_GATE names a FIFO, and cuInit then takes
+// until that has been opened for writing and closed.
 
 #include <cuda.h>
 

@@ -14,6 +14,8 @@ using Purpose = protocol::Reserve::Purpose;
 
 // After this, whoever has a weak lease is taken to be paused.
 constexpr auto patience_for_weak_leases = 5s;
+// The same for a client that is starting its GPU's driver.
+constexpr auto patience_for_drivers = 30s;
 
 bool is_any_short(const Demands& demands) {
   return std::ranges::any_of(demands | std::views::values, &Demand::is_short);
@@ -43,6 +45,7 @@ Evictor::Decision Evictor::decide(const protocol::Reserve& request, const os::Sh
   try {
     Decision decision = request.purpose == Purpose::wake ? wake(asking) : find_room(asking);
     if (request.purpose == Purpose::wake) decision.regions = asking.regions;
+    if (decision.step == Step::again && !request.free) keep_while_it_measures(asking);
     if (decision.step != Step::again) turns_.note_progress(asking.turn);
     if (decision.step == Step::granted || decision.step == Step::open) turns_.leave(request.id);
     return decision;
@@ -50,6 +53,15 @@ Evictor::Decision Evictor::decide(const protocol::Reserve& request, const os::Sh
     turns_.leave(request.id);
     throw;
   }
+}
+
+// A new process starts the driver to measure its GPU, and is silent for seconds. Others may pass it
+// meanwhile, but must not remove its entry. A reservation of no bytes ends at once if it gives up.
+void Evictor::keep_while_it_measures(const Asking& asking) {
+  if (asking.turn.name.empty()) return;
+  const Turns::Time due = asking.turn.seen + patience_for_drivers;
+  context_.reservations.add(asking.request.id, {}, asking.witness,
+                            CopyRecord{due.time_since_epoch().count()});
 }
 
 Evictor::Decision Evictor::wake(Asking& asking) {

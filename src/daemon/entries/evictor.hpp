@@ -43,12 +43,14 @@ class Evictor {
 
   /// What the copies that are being made mean for another request.
   struct Copies {
+    std::set<Id> requests;
     std::set<std::string> victims;
     std::set<std::string> waking;
     std::set<std::string> kept;
     std::map<DeviceKey, std::int64_t> bytes;
   };
 
+  void keep_while_it_measures(const Asking& asking);
   Decision wake(Asking& asking);
   Decision find_room(Asking& asking);
   Decision grant(Asking& asking, Tiers::Aftermath after = {});

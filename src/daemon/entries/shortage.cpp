@@ -28,6 +28,7 @@ Evictor::Copies Evictor::copies(std::optional<Turns::Time> now, std::span<const 
     const std::optional<CopyRecord>& copy = reservation.copy;
     if (now && (!copy || copy->due < now->time_since_epoch().count())) continue;
     if (copy) {
+      all.requests.insert(id);
       all.victims.insert(copy->victims.begin(), copy->victims.end());
       all.waking.insert(copy->wakes);
       all.kept.insert(copy->kept);
@@ -44,7 +45,7 @@ Evictor::Copies Evictor::copies(std::optional<Turns::Time> now, std::span<const 
 MayTake Evictor::unclaimed(const std::string& kept_name, Turns::Time now,
                            std::uint64_t up_to_place) const {
   Copies running = copies(now, {});
-  std::set<std::string> names = turns_.awaited_names(now, up_to_place);
+  std::set<std::string> names = turns_.awaited_names(now, up_to_place, running.requests);
   names.merge(running.victims);
   running.kept.insert(kept_name);
   return [this, names = std::move(names), kept = std::move(running.kept)](const Resident& it,

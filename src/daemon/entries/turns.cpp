@@ -75,10 +75,12 @@ bool Turns::is_contested(const DeviceKey& device, Time now) const {
   });
 }
 
-std::set<std::string> Turns::awaited_names(Time now, std::uint64_t up_to_place) const {
+std::set<std::string> Turns::awaited_names(Time now, std::uint64_t up_to_place,
+                                           const std::set<Id>& busy) const {
   std::set<std::string> names;
   for (const auto& [id, turn] : turns_) {
-    if (is_waiting(turn, now) && turn.place <= up_to_place) names.insert(turn.name);
+    if ((is_waiting(turn, now) || busy.contains(id)) && turn.place <= up_to_place)
+      names.insert(turn.name);
   }
   return names;
 }

@@ -54,7 +54,9 @@ class Turns {
   /// The same for one that would hold an entry which is on `device` already.
   bool must_yield_on(const Turn& turn, const DeviceKey& device) const;
   bool is_contested(const DeviceKey& device, Time now) const;
-  std::set<std::string> awaited_names(Time now, std::uint64_t up_to_place) const;
+  /// The `busy` requests count although they are silent.
+  std::set<std::string> awaited_names(Time now, std::uint64_t up_to_place,
+                                      const std::set<Id>& busy) const;
   /// The processes that wait for room with no time-out.
   std::set<std::uint64_t> endless_waiters(Time now) const;
 
